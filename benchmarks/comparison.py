@@ -31,6 +31,9 @@ TASKS: dict[str, dict[str, Any]] = {
     # The one reasoning task on which this model is clearly above chance, even without filler.
     "negation": {"lengths": [512, 2 * WINDOW], "depths": 0.5, "trials": 6},
 }
+# To keep the whole to a few hours, the rows that the manual does not recommend get fewer prompts.
+IN_FULL = ["none", "auto", "yarn", "longrope", TRAINED]
+FEWER = {"passkey": {"trials": 1}, "negation": {"trials": 2}}
 
 
 def patched(model: Any, row: str, args: argparse.Namespace) -> Any:
@@ -58,13 +61,14 @@ def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[st
         if not (folders[task] / "results.json").exists():
             model = model or subject(row, placement, args)
             method = hf_posenc.describe(model) or "none"
+            fewer = {} if row in IN_FULL else FEWER.get(task, {})
             hf_posenc.evaluate(
                 {row: model},
                 methods=method,
                 tasks=task,
                 text=args.eval,
                 out=folders[task],
-                **options,
+                **(options | fewer),
             )
     runs = {task: checks.json_object(path / "results.json") for task, path in folders.items()}
     first = runs["perplexity"]
@@ -117,7 +121,7 @@ def main() -> None:
         rows = {row: rows[row] | cost for row, cost in costs(placement, args).items()}
         (args.out / "comparison.png").write_bytes(views.picture(rows))
         print(views.table(rows))
-    write_json(path, {"format_version": 1, "tasks": TASKS, "rows": rows})
+    write_json(path, {"format_version": 1, "tasks": TASKS, "fewer": FEWER, "rows": rows})
 
 
 if __name__ == "__main__":
