@@ -34,6 +34,9 @@ TASKS: dict[str, dict[str, Any]] = {
 # To keep the whole to a few hours, the rows that the manual does not recommend get fewer prompts.
 IN_FULL = ["none", "auto", "yarn", "longrope", TRAINED]
 FEWER = {"passkey": {"trials": 1}, "negation": {"trials": 2}}
+TENTH = {"layers": 3, "vocabulary": 4915}
+UNREADABLE = 100
+"""A row with a higher perplexity at the target has failed, and is asked no questions."""
 
 
 def patched(model: Any, row: str, args: argparse.Namespace) -> Any:
@@ -56,9 +59,9 @@ def subject(row: str, placement: Placement, args: argparse.Namespace) -> Any:
 
 def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
     """Return a row's scheme, its scores, and its loss on each passage."""
-    folders, model = {task: args.out / row / task for task in TASKS}, None
+    runs, model = {}, None
     for task, options in TASKS.items():
-        if not (folders[task] / "results.json").exists():
+        if not (path := args.out / row / task / "results.json").exists():
             model = model or subject(row, placement, args)
             method = hf_posenc.describe(model) or "none"
             fewer = {} if row in IN_FULL else FEWER.get(task, {})
@@ -67,10 +70,13 @@ def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[st
                 methods=method,
                 tasks=task,
                 text=args.eval,
-                out=folders[task],
+                out=path.parent,
                 **(options | fewer),
             )
-    runs = {task: checks.json_object(path / "results.json") for task, path in folders.items()}
+        runs[task] = checks.json_object(path)
+        (long,) = where(runs["perplexity"]["cells"], length=TARGET)
+        if long["score"] > UNREADABLE and row not in IN_FULL:
+            break
     first = runs["perplexity"]
     cells = [cell for run in runs.values() for cell in run["cells"]]
     kept = ("task", "condition", "length", "count", "correct", "score", "low", "high")
@@ -87,12 +93,12 @@ def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[st
 
 @torch.no_grad()
 def costs(placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
-    """Static methods differ in their table alone, so ``yarn`` is timed for them all."""
+    """Time a tenth of the model. Static methods differ in their table alone: ``yarn`` is all."""
     if not (path := args.out / "costs.json").exists():
         rows = ["none", "yarn", *OTHERS]
-        models = {row: patched(speed.build(placement, 30), row, args) for row in rows}
-        models[STOCK] = speed.build(placement, 30, rope_parameters=DYNAMIC)
-        ids = torch.randint(49152, (1, TARGET), device=placement.device)
+        models = {row: patched(speed.build(placement, **TENTH), row, args) for row in rows}
+        models[STOCK] = speed.build(placement, **TENTH, rope_parameters=DYNAMIC)
+        ids = torch.randint(TENTH["vocabulary"], (1, TARGET), device=placement.device)
         found = {
             row: {"prefill": a, "decoding": b, "peak_mib": speed.peak_bytes(models[row], ids) >> 20}
             for row, (a, b) in speed.compare_time(models, ids, rounds=3).items()

@@ -6,6 +6,7 @@ from hf_posenc.evaluation.statistics import where
 from hf_posenc.runs import plots
 
 Rows = dict[str, dict[str, Any]]
+Cell = dict[str, Any]
 SHORT, LONG = 0, -1
 HEADINGS = [
     "",
@@ -14,8 +15,9 @@ HEADINGS = [
 ]
 
 
-def cell(row: dict[str, Any], task: str, which: int, condition: str = "full") -> dict[str, Any]:
-    return where(row["cells"], task=task, condition=condition)[which]
+def cell(row: dict[str, Any], task: str, which: int, condition: str = "full") -> Cell | None:
+    found = where(row["cells"], task=task, condition=condition)
+    return found[which] if found else None
 
 
 def perplexity(rows: Rows, name: str, which: int) -> float:
@@ -24,18 +26,20 @@ def perplexity(rows: Rows, name: str, which: int) -> float:
     return cell(rows[name], "perplexity", which)["score"] / native
 
 
-def share(found: dict[str, Any]) -> str:
+def share(found: Cell | None) -> str:
+    if found is None:
+        return "not asked"
     return f"{found['correct']}/{found['count']} ({100 * found['low']:.0f}-{found['high']:.0%})"
 
 
 def table(rows: Rows) -> str:
     lines = [HEADINGS, ["---"] * len(HEADINGS)]
     for name, row in rows.items():
-        ratios = (perplexity(rows, name, which) for which in (SHORT, LONG))
+        scores = (cell(row, "perplexity", which)["score"] for which in (SHORT, LONG))
         lines.append(
             [
                 name,
-                *(f"{ratio:.{3 if ratio < 10 else 0}f}x" for ratio in ratios),
+                *(f"{score:.{2 if score < 100 else 0}f}" for score in scores),
                 *(share(cell(row, "passkey", which)) for which in (SHORT, LONG)),
                 share(cell(row, "negation", SHORT, "no-filler")),
                 share(cell(row, "negation", LONG)),
@@ -58,10 +62,14 @@ def picture(rows: Rows) -> bytes:
                 text.text(
                     max(min(ratio, limit), 1), y + offset, f" {ratio:.2f}", va="center", size=7
                 )
+                if found is None:
+                    continue
                 keys.plot(
                     [found["low"], found["high"]], [y + offset] * 2, color=colour, linewidth=1
                 )
                 keys.plot(found["score"], y + offset, "o", color=colour, markersize=4)
+            if found is None:
+                keys.text(0.5, y, "not asked", ha="center", va="center", size=7, color="0.4")
             for key, offset, colour in (("prefill", -0.2, "C2"), ("decoding", 0.2, "C1")):
                 time.barh(y + offset, rows[name][key], 0.4, color=colour, label=None if y else key)
         for axes in grid[0]:

@@ -19,13 +19,13 @@ from hf_posenc.lengths import parse_length, parse_lengths
 from hf_posenc.patching.reader import cache_keyword
 from hf_posenc.runs.devices import Placement
 
-STEPS = 48
+STEPS, VOCABULARY = 48, 49152
 
 
-def build(placement: Placement, layers: int, **changes):
+def build(placement: Placement, layers: int, vocabulary: int = VOCABULARY, **changes):
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=49152,
+        vocab_size=vocabulary,
         hidden_size=576,
         intermediate_size=1536,
         num_hidden_layers=layers,
@@ -108,7 +108,7 @@ def main() -> None:
         name: hf_posenc.patch(build(placement, args.layers), name, max_length=length)
         for name in ["none", *args.methods.split(",")]
     }
-    ids = torch.randint(49152, (1, length), device=placement.device)
+    ids = torch.randint(VOCABULARY, (1, length), device=placement.device)
     print(f"{placement.device}, {placement.dtype}, {args.layers} layers")
     if args.measure == "time":
         print("method, prefill and decoding against none")
