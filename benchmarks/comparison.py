@@ -19,10 +19,11 @@ from hf_posenc.evaluation.statistics import where
 from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.folder import write_json
 
-MODEL, RECIPE, WINDOW, TARGET = "HuggingFaceTB/SmolLM-135M", "smollm-135m-yarn-8k-cpu", 2048, 8192
-STOCK, TRAINED = "stock dynamic", "trained"
+MODEL, WINDOW, TARGET = "HuggingFaceTB/SmolLM-135M", 2048, 8192
+STOCK = "stock dynamic"
+TRAINED = {f"trained {name}": f"smollm-135m-{name}-8k-cpu" for name in ("yarn", "longrope")}
 DYNAMIC = {"rope_type": "dynamic", "factor": TARGET / WINDOW, "rope_theta": 10000.0}
-STATIC = ["linear", "ntk", "ntk-by-parts", "llama3", "yarn", "longrope", TRAINED]
+STATIC = ["linear", "ntk", "ntk-by-parts", "llama3", "yarn", "longrope", *TRAINED]
 OTHERS = ["dynamic-ntk", "dynamic-yarn", "dynamic-longrope", "auto", "rerope", "dca"]
 ROWS = ["none", STOCK, *STATIC, *OTHERS]
 TASKS: dict[str, dict[str, Any]] = {
@@ -32,29 +33,34 @@ TASKS: dict[str, dict[str, Any]] = {
     "negation": {"lengths": [512, 2 * WINDOW], "depths": 0.5, "trials": 6},
 }
 # To keep the whole to a few hours, the rows that the manual does not recommend get fewer prompts.
-IN_FULL = ["none", "auto", "yarn", "longrope", TRAINED]
+IN_FULL = ["none", "auto", "yarn", "longrope", *TRAINED]
 FEWER = {"passkey": {"trials": 1}, "negation": {"trials": 2}}
 TENTH = {"layers": 3, "vocabulary": 4915}
 UNREADABLE = 100
 """A row with a higher perplexity at the target has failed, and is asked no questions."""
 
 
+def factors(args: argparse.Namespace) -> str:
+    if not (path := args.out / "factors.json").exists():
+        hf_posenc.search(MODEL, max_length=TARGET, text=args.train, out=path)
+    return str(path)
+
+
 def patched(model: Any, row: str, args: argparse.Namespace) -> Any:
-    if not row.endswith("longrope"):
-        return hf_posenc.patch(model, row, max_length=TARGET)
-    if not (factors := args.out / "factors.json").exists():
-        hf_posenc.search(MODEL, max_length=TARGET, text=args.train, out=factors)
-    return hf_posenc.patch(model, row, factors=factors)
+    if row.endswith("longrope"):
+        return hf_posenc.patch(model, row, factors=factors(args))
+    return hf_posenc.patch(model, row, max_length=TARGET)
 
 
 def subject(row: str, placement: Placement, args: argparse.Namespace) -> Any:
     if row == STOCK:
         return placement.load(MODEL, rope_parameters=DYNAMIC)
-    if row != TRAINED:
+    if row not in TRAINED:
         return patched(placement.load(MODEL), row, args)
-    if not (args.out / RECIPE / "training.json").exists():
-        hf_posenc.train(RECIPE, {"eval": None}, text=args.train, out=args.out / RECIPE)
-    return placement.load(args.out / RECIPE)
+    if not ((out := args.out / TRAINED[row]) / "training.json").exists():
+        start = {"options.factors": factors(args)} if row.endswith("longrope") else {}
+        hf_posenc.train(TRAINED[row], {"eval": None} | start, text=args.train, out=out)
+    return placement.load(out)
 
 
 def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[str, Any]:

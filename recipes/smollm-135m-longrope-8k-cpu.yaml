@@ -1,6 +1,6 @@
 # hf-posenc search HuggingFaceTB/SmolLM-135M --max-length 8k --text BOOKS --out factors.json
 # hf-posenc train smollm-135m-longrope-8k-cpu --text BOOKS --out DIR eval.text=OTHER_BOOKS
-# Not run at its full length.
+# Allow 45 minutes on 2 cores for the two commands. docs/benchmarks.md has what it reaches.
 format_version: 1
 model: HuggingFaceTB/SmolLM-135M
 method: longrope
