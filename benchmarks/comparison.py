@@ -120,10 +120,11 @@ def main() -> None:
     parser.add_argument("--eval", required=True, help="other long texts, to measure on")
     parser.add_argument("--only", nargs="+", choices=ROWS, help="evaluate these rows, and stop")
     parser.add_argument("--reuse", help="an earlier comparison.json, whose scores are kept")
+    parser.add_argument("--dtype", help="of the scores and times; by default the fastest here")
     parser.add_argument("--out", type=Path, default=Path("results/comparison"))
     args = parser.parse_args()
 
-    placement = Placement.choose()
+    placement = Placement.choose(dtype=args.dtype)
     args.out.mkdir(parents=True, exist_ok=True)
     rows = checks.json_object(args.reuse)["rows"] if args.reuse else {}
     path = args.out / "comparison.json"
