@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from html.parser import HTMLParser
 
 import peft
@@ -152,6 +153,22 @@ def test_the_real_model_finds_a_key_past_its_window_only_when_patched():
     options = {"lengths": 2600, "depths": 0.1, "trials": 1, "methods": "none,auto"}
     items = hf_posenc.evaluate("HuggingFaceTB/SmolLM-135M", **options)["items"]
     assert [item["correct"] for item in items if item["condition"] == "full"] == [False, True]
+
+
+def test_results_name_the_commit_of_a_hub_model_and_of_an_adapters_base(
+    model_folder, tmp_path, monkeypatch
+):
+    commit, repository = "0123456789" * 4, tmp_path / "models--tiny--model"
+    shutil.copytree(model_folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    hf_posenc.save(peft.get_peft_model(hf_posenc.load("tiny/model"), lora), tmp_path / "adapter")
+    models = ["tiny/model", tmp_path / "adapter", model_folder, hf_posenc.load("tiny/model")]
+    runs = run(dict(zip("abcd", models, strict=True)), methods="none")["runs"]
+    assert [one["revision"] for one in runs] == [commit, commit, None, None]
 
 
 def test_one_report_holds_each_kind_of_task_with_its_controls(model_folder, tmp_path):

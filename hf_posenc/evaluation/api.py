@@ -22,6 +22,7 @@ from hf_posenc.patching.api import patched, record_of, window_in_force
 from hf_posenc.runs.devices import Placement, dtype_name
 from hf_posenc.runs.folder import RunFolder
 from hf_posenc.runs.progress import progress as progress_bar
+from hf_posenc.saving.folders import hub_commit
 from hf_posenc.schemes import registry, specs
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.encoding import Encoding
@@ -172,7 +173,8 @@ def _describe(
             "stock_loadable": record is None or not record.needs_plugin,
             "window": window_in_force(model),
             "mode": "chat" if plan.prompter.chat else "base",
-            "revision": getattr(model.config, "_commit_hash", None),
+            # A model does not remember its commit, and the caller may have asked for any.
+            "revision": None if subject.preloaded else hub_commit(model.config.name_or_path),
             "weights": fingerprint(model),
             "dtype": dtype_name(model.dtype),
             "device": model.device.type,

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import cached_file, extract_commit_hash, find_adapter_config_file
 
 from hf_posenc import checks
 from hf_posenc.patching import settings
@@ -89,6 +89,13 @@ def as_tokenizer(given: Any) -> Any:
     if not hasattr(given, "encode"):
         raise ValueError(f"Expected a tokenizer; got {type(given).__name__}")
     return given
+
+
+def hub_commit(name: str) -> str | None:
+    """Return the commit that the hub id was last loaded from, or None for a folder."""
+    path = _optional_file(name, "config.json", {"local_files_only": True})
+    commit: str | None = extract_commit_hash(path, None)
+    return commit
 
 
 @contextlib.contextmanager
