@@ -88,7 +88,7 @@ def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[st
     kept = ("task", "condition", "length", "count", "correct", "score", "low", "high")
     return {
         "versions": first["versions"],
-        **{key: first["runs"][0][key] for key in ("revision", "dtype", "device", "scheme")},
+        **{key: first["runs"][0][key] for key in ("dtype", "device", "scheme")},
         "losses": {
             str(length): [item["loss"] for item in where(first["items"], length=length)]
             for length in (WINDOW, TARGET)

@@ -52,7 +52,7 @@ def table(rows: Rows) -> str:
 
 def picture(rows: Rows) -> bytes:
     names, limit = sorted(rows, key=lambda name: perplexity(rows, name, LONG)), 1.6
-    with plots.drawing(1, 3, (3.0, 0.26 * len(names))) as (figure, grid):
+    with plots.drawing(1, 3, (3.0, 0.3 * len(names))) as (figure, grid):
         text, keys, time = grid[0]
         for y, name in enumerate(names):
             for which, offset, colour in ((SHORT, -0.2, "0.7"), (LONG, 0.2, "C0")):
@@ -76,6 +76,7 @@ def picture(rows: Rows) -> bytes:
             axes.set_yticks(range(len(names)), names if axes is text else [""] * len(names))
             axes.set_ylim(len(names) - 0.4, -0.6)
         text.set(title="Perplexity against native at 2k", xlim=(0.98, limit + 0.12))
+        text.set_xlabel(f"lower is better; bars are cut at {limit}")
         keys.set_title("Passkeys found, with 95% intervals")
         keys.xaxis.set_major_formatter("{x:.0%}")
         time.set_title("Time at 8k against no patch")
