@@ -35,7 +35,6 @@ TASKS: dict[str, dict[str, Any]] = {
 # To keep the whole to a few hours, the rows that the manual does not recommend get fewer prompts.
 IN_FULL = ["none", "auto", "yarn", "longrope", *TRAINED]
 FEWER = {"passkey": {"trials": 1}, "negation": {"trials": 2}}
-TENTH = {"layers": 3, "vocabulary": 4915}
 UNREADABLE = 100
 """A row with a higher perplexity at the target has failed, and is asked no questions."""
 
@@ -99,12 +98,10 @@ def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[st
 
 @torch.no_grad()
 def costs(placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
-    """Time a tenth of the model. Static methods differ in their table alone: ``yarn`` is all."""
+    """Time the rows. Static methods differ in their table alone, so ``yarn`` stands for all."""
     if not (path := args.out / "costs.json").exists():
-        rows = ["none", "yarn", *OTHERS]
-        models = {row: patched(speed.build(placement, **TENTH), row, args) for row in rows}
-        models[STOCK] = speed.build(placement, **TENTH, rope_parameters=DYNAMIC)
-        ids = torch.randint(TENTH["vocabulary"], (1, TARGET), device=placement.device)
+        models = {row: subject(row, placement, args) for row in ["none", STOCK, "yarn", *OTHERS]}
+        ids = torch.randint(speed.VOCABULARY, (1, TARGET), device=placement.device)
         found = {
             row: {"prefill": a, "decoding": b, "peak_mib": speed.peak_bytes(models[row], ids) >> 20}
             for row, (a, b) in speed.compare_time(models, ids, rounds=3).items()

@@ -22,10 +22,10 @@ from hf_posenc.runs.devices import Placement
 STEPS, VOCABULARY = 48, 49152
 
 
-def build(placement: Placement, layers: int, vocabulary: int = VOCABULARY, **changes):
+def build(placement: Placement, layers: int):
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=vocabulary,
+        vocab_size=VOCABULARY,
         hidden_size=576,
         intermediate_size=1536,
         num_hidden_layers=layers,
@@ -33,7 +33,6 @@ def build(placement: Placement, layers: int, vocabulary: int = VOCABULARY, **cha
         num_key_value_heads=3,
         max_position_embeddings=2048,
         tie_word_embeddings=True,
-        **changes,
     )
     model = AutoModelForCausalLM.from_config(config, dtype=placement.dtype)
     return model.to(placement.device).eval()
