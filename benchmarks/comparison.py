@@ -101,7 +101,7 @@ def costs(placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
     """Time the rows. Static methods differ in their table alone, so ``yarn`` stands for all."""
     if not (path := args.out / "costs.json").exists():
         models = {row: subject(row, placement, args) for row in ["none", STOCK, "yarn", *OTHERS]}
-        ids = torch.randint(speed.VOCABULARY, (1, TARGET), device=placement.device)
+        ids = torch.randint(models["none"].config.vocab_size, (1, TARGET), device=placement.device)
         found = {
             row: {"prefill": a, "decoding": b, "peak_mib": speed.peak_bytes(models[row], ids) >> 20}
             for row, (a, b) in speed.compare_time(models, ids, rounds=3).items()

@@ -52,24 +52,25 @@ def table(rows: Rows) -> str:
 
 def picture(rows: Rows) -> bytes:
     names, limit = sorted(rows, key=lambda name: perplexity(rows, name, LONG)), 1.6
+    lengths = ((SHORT, -0.2, "0.7"), (LONG, 0.2, "C0"))
     with plots.drawing(1, 3, (3.0, 0.3 * len(names))) as (figure, grid):
         text, keys, time = grid[0]
         for y, name in enumerate(names):
-            for which, offset, colour in ((SHORT, -0.2, "0.7"), (LONG, 0.2, "C0")):
-                ratio, found = perplexity(rows, name, which), cell(rows[name], "passkey", which)
+            for which, offset, colour in lengths:
+                ratio = perplexity(rows, name, which)
                 label = None if y else {SHORT: "at 2k", LONG: "at 8k"}[which]
                 text.barh(y + offset, min(ratio, limit) - 1, 0.4, 1, color=colour, label=label)
                 text.text(
                     max(min(ratio, limit), 1), y + offset, f" {ratio:.2f}", va="center", size=7
                 )
-                if found is None:
-                    continue
+            for which, offset, colour in lengths:
+                if (found := cell(rows[name], "passkey", which)) is None:
+                    keys.text(0.5, y, "not asked", ha="center", va="center", size=7, color="0.4")
+                    break
                 keys.plot(
                     [found["low"], found["high"]], [y + offset] * 2, color=colour, linewidth=1
                 )
                 keys.plot(found["score"], y + offset, "o", color=colour, markersize=4)
-            if found is None:
-                keys.text(0.5, y, "not asked", ha="center", va="center", size=7, color="0.4")
             for key, offset, colour in (("prefill", -0.2, "C2"), ("decoding", 0.2, "C1")):
                 time.barh(y + offset, rows[name][key], 0.4, color=colour, label=None if y else key)
         for axes in grid[0]:
