@@ -20,8 +20,8 @@ import hf_posenc
 from hf_posenc.evaluation.filler import Filler
 from hf_posenc.evaluation.prompts import Prompter
 from hf_posenc.evaluation.retrieval import Passkey
+from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.lengths import parse_length
-from hf_posenc.patching.reader import Reader
 from hf_posenc.runs.devices import Placement
 
 SCORED = 1024
@@ -79,7 +79,7 @@ def losses(model, ids: list[int], question: list[int], answer: list[int]) -> tup
 
 def keys_found(model, tokenizer, length: int, depths: list[float]) -> list[int]:
     """Count, for each question, the keys whose every token is the likeliest."""
-    prompter, reader, rng = Prompter(tokenizer, chat=False), Reader(model), random.Random(0)
+    prompter, reader, rng = Prompter(tokenizer, chat=False), PrefixCache(model), random.Random(0)
     noise, found = (Filler.repeating(Passkey.noise, tokenizer), 0.0), [0] * len(QUESTIONS)
     for depth in sorted(depths, reverse=True):
         (item,) = Passkey().items(rng)

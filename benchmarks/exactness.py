@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, DynamicCache
 
 import hf_posenc
 from hf_posenc import text
-from hf_posenc.patching.reader import cache_keyword
+from hf_posenc.forward.prefix_cache import cache_keyword
 
 KEPT = 64
 

@@ -15,8 +15,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import hf_posenc
+from hf_posenc.forward.prefix_cache import cache_keyword
 from hf_posenc.lengths import parse_length, parse_lengths
-from hf_posenc.patching.reader import cache_keyword
 from hf_posenc.runs.devices import Placement
 
 STEPS, VOCABULARY = 48, 49152

@@ -1,4 +1,4 @@
-"""Checks on what users pass in. Each returns the clean value or raises ``ValueError``."""
+"""Checks on what users pass in. Each returns the clean value or raises ``InputError``."""
 
 import difflib
 import json
@@ -9,6 +9,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from hf_posenc.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
@@ -21,7 +23,7 @@ def known_name(name: Any, names: Collection[str], what: str) -> str:
         return spellings[spelling]
     nearest = difflib.get_close_matches(spelling, spellings, n=1, cutoff=0.5)
     hint = f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
-    raise ValueError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
+    raise InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
 
 
 def number(value: Any, name: str, *, at_least: float | None = None) -> float:
@@ -33,23 +35,23 @@ def number(value: Any, name: str, *, at_least: float | None = None) -> float:
         or not math.isfinite(value)
         or (float(value) <= 0 if at_least is None else float(value) < at_least)
     ):
-        raise ValueError(f"{name} must be a finite number {bound}; got {value!r}")
+        raise InputError(f"{name} must be a finite number {bound}; got {value!r}")
     return float(value)
 
 
 def whole(value: Any, name: str, *, at_least: int = 1, at_most: int | None = None) -> int:
     """Return an integer within the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
-        raise ValueError(f"{name} must be a whole number of at least {at_least}; got {value!r}")
+        raise InputError(f"{name} must be a whole number of at least {at_least}; got {value!r}")
     if at_most is not None and int(value) > at_most:
-        raise ValueError(f"{name} is {value}, above the limit of {at_most:,}")
+        raise InputError(f"{name} is {value}, above the limit of {at_most:,}")
     return int(value)
 
 
 def flag(value: Any, name: str) -> bool:
     """Return a boolean, and refuse look-alikes such as ``"false"``."""
     if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False; got {value!r}")
+        raise InputError(f"{name} must be True or False; got {value!r}")
     return value
 
 
@@ -58,11 +60,11 @@ def json_object(path: PathLike) -> dict[str, Any]:
     try:
         data = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
+        raise InputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(data, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(data).__name__}")
+        raise InputError(f"{path} must hold a JSON object, not a {type(data).__name__}")
     return data
 
 
@@ -71,9 +73,9 @@ def writable_folder(folder: PathLike) -> Path:
     path = Path(folder).expanduser()
     nearest = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
     if not nearest.is_dir():
-        raise ValueError(f"Cannot write to {folder}: {nearest} is not a folder")
+        raise InputError(f"Cannot write to {folder}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK):
-        raise ValueError(f"Cannot write to {folder}: {nearest} is read-only")
+        raise InputError(f"Cannot write to {folder}: {nearest} is read-only")
     return path
 
 
@@ -81,9 +83,9 @@ def format_version(data: Any, newest: int, what: str) -> None:
     """Refuse a stored object whose format version this release cannot read."""
     version = data.get("format_version") if isinstance(data, dict) else None
     if not (match := re.fullmatch(r"([1-9][0-9]*)(\.0)?", str(version))):
-        raise ValueError(f"{what} has no valid format_version")
+        raise InputError(f"{what} has no valid format_version")
     if (version := int(match[1])) > newest:
-        raise ValueError(
+        raise InputError(
             f"{what} has format version {version}, and this hf_posenc reads up to {newest}. "
             "Upgrade hf_posenc."
         )
@@ -92,4 +94,4 @@ def format_version(data: Any, newest: int, what: str) -> None:
 def column_has_text(column: str | None, text: PathLike | None) -> None:
     """Refuse a column that would be ignored."""
     if text is None and column is not None:
-        raise ValueError("A text column was named, but no text")
+        raise InputError("A text column was named, but no text")

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
+from hf_posenc.errors import InputError
+
 LONGEST = 2**24
 """The largest length accepted. Above it, fp32 cannot tell neighbouring positions apart."""
 
@@ -22,11 +24,11 @@ def parse_length(value: Any, name: str = "length") -> int:
     elif hasattr(value, "__index__") and not isinstance(value, bool):
         count = Decimal(operator.index(value))
     if count is None or count < 1 or count != int(count):
-        raise ValueError(
+        raise InputError(
             f"{name} must be a positive whole number of tokens, such as 8192 or 8k; got {value!r}"
         )
     if count > LONGEST:
-        raise ValueError(f"{name} is {value}, above the limit of {LONGEST:,} tokens")
+        raise InputError(f"{name} is {value}, above the limit of {LONGEST:,} tokens")
     return int(count)
 
 
@@ -48,7 +50,7 @@ def parse_lengths(values: str | int | Iterable[int | str], name: str = "lengths"
         values = [values]
     lengths = sorted({parse_length(value, name) for value in values})
     if not lengths:
-        raise ValueError(f"{name} is empty; give at least one length, such as 4k")
+        raise InputError(f"{name} is empty; give at least one length, such as 4k")
     return lengths
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_posenc.checks import PathLike
+from hf_posenc.errors import InputError
 
 SUFFIXES = (".txt", ".md", ".jsonl", ".json", ".csv", ".parquet")
 USUAL_COLUMNS = ("text", "content", "document", "body", "code", "messages", "conversations")
@@ -46,7 +47,7 @@ def entries(source: PathLike, column: str | None) -> Iterator[tuple[str, str | C
     for where, row in rows(source):
         value = row[pick_column(row, column, where)]
         if value is not None and not isinstance(value, str | list):
-            raise ValueError(f"{where}: expected text, and found {type(value).__name__}")
+            raise InputError(f"{where}: expected text, and found {type(value).__name__}")
         if (
             entry := messages(value, where)
             if isinstance(value, list)
@@ -55,17 +56,17 @@ def entries(source: PathLike, column: str | None) -> Iterator[tuple[str, str | C
             found = True
             yield where, entry
     if not found:
-        raise ValueError(f"{source} holds no text")
+        raise InputError(f"{source} holds no text")
 
 
 def clean(text: str, where: str) -> str:
     """Return text with plain line ends and no blank edges."""
     if "\0" in text:
-        raise ValueError(f"{where} holds NUL characters, so it is not UTF-8 text")
+        raise InputError(f"{where} holds NUL characters, so it is not UTF-8 text")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"{where} holds half of a Unicode character") from error
+        raise InputError(f"{where} holds half of a Unicode character") from error
     return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
@@ -76,7 +77,7 @@ def messages(turns: list[Any], where: str) -> Conversation:
         turn = _named(turn, where) if isinstance(turn, dict) else {}
         role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
         if not isinstance(role, str) or not isinstance(content, str):
-            raise ValueError(f"{where}: each turn of a conversation needs a role and a content")
+            raise InputError(f"{where}: each turn of a conversation needs a role and a content")
         role = {"human": "user", "gpt": "assistant"}.get(role.lower(), role.lower())
         found.append({"role": role, "content": clean(content, where)})
     return found
@@ -88,8 +89,8 @@ def pick_column(row: dict[str, Any], column: str | None, where: str) -> str:
     if names := [name for name in wanted if name in row]:
         return names[0]
     lacking = "no column named 'text'" if column is None else f"no column named {column!r}"
-    raise ValueError(
-        f"{where} has {lacking}. Its columns are: {', '.join(row)}. Name one with --text-column."
+    raise InputError(
+        f"{where} has {lacking}. Its columns are: {', '.join(row)}. Name one as text_column."
     )
 
 
@@ -97,7 +98,7 @@ def rows(source: PathLike) -> Iterator[Row]:
     """Yield the rows of a file, a folder of files, or a ``datasets`` name, reading on demand."""
     path = Path(source).expanduser()
     if not str(source).strip():
-        raise ValueError("The name of the text is empty")
+        raise InputError("The name of the text is empty")
     if path.is_dir():
         files = [
             file
@@ -107,13 +108,13 @@ def rows(source: PathLike) -> Iterator[Row]:
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         ]
         if not files:
-            raise ValueError(f"{source} holds no file that ends in {', '.join(SUFFIXES)}")
+            raise InputError(f"{source} holds no file that ends in {', '.join(SUFFIXES)}")
         for file in files:
             yield from _file_rows(file)
     elif path.exists():
         yield from _file_rows(path)
     elif path.suffix.lower() in SUFFIXES or path.is_absolute() or str(source).startswith("."):
-        raise ValueError(f"There is no file or folder {source}")
+        raise InputError(f"There is no file or folder {source}")
     else:
         yield from _dataset_rows(str(source))
 
@@ -122,10 +123,10 @@ def _named(row: Any, where: str) -> dict[str, Any]:
     if isinstance(row, str | list):
         return {"text": row}
     if not isinstance(row, dict):
-        raise ValueError(f"{where}: expected an object or a string; got {row!r}")
+        raise InputError(f"{where}: expected an object or a string; got {row!r}")
     named = {str(key).strip().lower(): value for key, value in row.items()}
     if len(named) < len(row):
-        raise ValueError(f"{where} has names that differ only in letter case: {', '.join(row)}")
+        raise InputError(f"{where} has names that differ only in letter case: {', '.join(row)}")
     return named
 
 
@@ -134,17 +135,17 @@ def _explained(where: object) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        raise ValueError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
+        raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
     except json.JSONDecodeError as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from error
+        raise InputError(f"{where} is not valid JSON: {error}") from error
     except (OSError, RecursionError, csv.Error) as error:
-        raise ValueError(f"Cannot read {where}: {error}") from error
+        raise InputError(f"Cannot read {where}: {error}") from error
 
 
 def _file_rows(path: Path) -> Iterator[Row]:
     readers = {".txt": _plain, ".md": _plain, ".jsonl": _jsonl, ".json": _json, ".csv": _csv}
     if (read := (readers | {".parquet": _parquet}).get(path.suffix.lower())) is None:
-        raise ValueError(f"Cannot read {path}: its name must end in {', '.join(SUFFIXES)}")
+        raise InputError(f"Cannot read {path}: its name must end in {', '.join(SUFFIXES)}")
     with _explained(path):
         for where, row in read(path):
             yield where, _named(row, where)
@@ -194,7 +195,7 @@ def _csv(path: Path) -> Iterator[tuple[str, Any]]:
         header = next(table, [])
         for number, row in enumerate(table, 2):
             if len(row) != len(header):
-                raise ValueError(
+                raise InputError(
                     f"{path}, row {number}, has {len(row)} fields under {len(header)} headings. "
                     "Put text that holds commas in quotes."
                 )
@@ -209,7 +210,7 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{path}, row {number}", row
     except ArrowException as error:
-        raise ValueError(f"{path} is not a Parquet file: {error}") from error
+        raise InputError(f"{path} is not a Parquet file: {error}") from error
 
 
 def _dataset_rows(source: str) -> Iterator[Row]:
@@ -221,7 +222,7 @@ def _dataset_rows(source: str) -> Iterator[Row]:
         stream = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
     except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).strip().split("\n")[0]
-        raise ValueError(
+        raise InputError(
             f"{source} is no file or folder, nor a dataset that loads: {cause}"
         ) from error
     for number, row in enumerate(stream, 1):

@@ -10,7 +10,7 @@ from hf_posenc.evaluation import scoring
 from hf_posenc.evaluation.answers import Answerer
 from hf_posenc.evaluation.plan import FULL, Plan
 from hf_posenc.evaluation.settings import Settings
-from hf_posenc.patching.reader import CHUNK, Reader
+from hf_posenc.forward.prefix_cache import CHUNK, PrefixCache
 
 
 @pytest.fixture(autouse=True)
@@ -50,14 +50,14 @@ def test_answers_equal_those_of_plain_calls(method, family):
 
 def test_a_prompt_reads_the_same_whatever_came_before_and_shares_its_beginning():
     model, ids = hf_posenc.patch(tiny.model(), factor=8).bfloat16(), tiny.tokens(250)[0].int()
-    (fresh,) = Reader(model).read(ids)
-    reader, fed = Reader(model), []
+    (fresh,) = PrefixCache(model).read(ids)
+    reader, fed = PrefixCache(model), []
     list(reader.read(torch.cat((ids[:200], ids[:30]))))
     reader.extend([5, 6])
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: fed.append(args[0].numel()))
     assert next(reader.read(ids)).equal(fresh)
     assert sum(fed) == 250 - 4 * 48
-    (wide,) = Reader(model).read(ids, sharing=100)
+    (wide,) = PrefixCache(model).read(ids, sharing=100)
     fed.clear()
     assert next(reader.read(ids, sharing=100)).equal(wide)
     assert fed == [250 - 2 * 48]
@@ -69,7 +69,7 @@ def test_a_checkpoint_with_stock_dynamic_scaling_is_read_in_one_pass():
             rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
         )
 
-    reader, ids = Reader(build()), tiny.tokens(200)
+    reader, ids = PrefixCache(build()), tiny.tokens(200)
     list(reader.read(ids[0].int()))
     (found,) = reader.read(ids[0, :120].int())
     assert gap(found, logits(build(), ids[:, :120])[0, -1:]) < 1e-4

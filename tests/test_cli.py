@@ -5,8 +5,11 @@ import sys
 
 import pytest
 import tiny
+from typer.main import get_command
 
 import hf_posenc
+from hf_posenc.cli.main import app, main
+from hf_posenc.cli.messages import with_flags
 from hf_posenc.runs.devices import Placement
 
 
@@ -97,3 +100,22 @@ def test_inspect_needs_the_config_alone(command, tmp_path, method):
     assert code == 0
     assert all(words in out for words in ("32 tokens", "1 see 8 tokens", "factor=4.0"))
     assert (tmp_path / "results/inspect-1/frequencies.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("message", "wanted"),
+    [
+        ("max_length=64 is below", "--max-length 64 is below"),
+        ("Give max_length. Try chat=False.", "Give --max-length. Try --no-chat."),
+        ("Give a longer text as `text`.", "Give a longer text as --text."),
+        ("neighbors=9 in runs/max_length/a, max_length.txt and 'max_length'", None),
+    ],
+)
+def test_messages_name_the_flags_of_the_running_command(message, wanted):
+    assert with_flags(message, get_command(app).commands["eval"]) == (wanted or message)
+
+
+def test_a_bug_is_not_reported_as_bad_input(model_folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(Placement, "load", lambda *_, **__: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        main(["eval", model_folder, "--lengths", "256", "--out", str(tmp_path)])

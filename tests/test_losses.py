@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import hf_posenc
-from hf_posenc.patching import head
-from hf_posenc.patching.tails import Prefix
+from hf_posenc.forward import loss as chunked
+from hf_posenc.forward.tails import Prefix
 from hf_posenc.training.teacher import Teacher
 
 
@@ -22,7 +22,7 @@ def moving(model):
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "lora on the head"])
 def test_the_chunked_loss_has_the_stock_value_and_gradients(family, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK", 16)
+    monkeypatch.setattr(chunked, "CHUNK", 16)
     if family in tiny.FAMILIES:
         model = tiny.model(family)
     else:
@@ -32,13 +32,13 @@ def test_the_chunked_loss_has_the_stock_value_and_gradients(family, monkeypatch)
     labels = ids.masked_fill(ids % 3 == 0, -100)
     labels[:, 0] = -100
     stock = model(input_ids=ids, labels=labels).loss
-    ours = head.token_losses(model, labels.roll(-1, 1), input_ids=ids).mean()
+    ours = chunked.token_losses(model, labels.roll(-1, 1), input_ids=ids).mean()
     assert ours.item() == pytest.approx(stock.item(), abs=1e-5)
     assert tiny.gap(gradients(model, ours), gradients(model, stock)) < 1e-5
 
 
 def test_nothing_of_length_by_vocabulary_is_kept_for_the_backward_pass(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK", 16)
+    monkeypatch.setattr(chunked, "CHUNK", 16)
     model, ids, kept = tiny.model(), tiny.tokens(128), []
 
     def note(tensor):
@@ -46,7 +46,7 @@ def test_nothing_of_length_by_vocabulary_is_kept_for_the_backward_pass(monkeypat
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        head.token_losses(model, ids, input_ids=ids)
+        chunked.token_losses(model, ids, input_ids=ids)
     weight = (model.config.hidden_size, tiny.VOCABULARY)
     assert kept
     assert not [s for s in kept if s[-1:] == (tiny.VOCABULARY,) and s != weight and s.numel() > 400]
@@ -56,7 +56,7 @@ def test_an_unknown_change_after_the_head_is_refused():
     model, ids = tiny.model(), tiny.tokens(8)
     model.register_forward_hook(lambda _m, _a, output: type(output)(logits=output.logits * 2))
     with pytest.raises(ValueError, match="changes its logits after the head"):
-        head.token_losses(model, ids, input_ids=ids)
+        chunked.token_losses(model, ids, input_ids=ids)
 
 
 @pytest.mark.parametrize("method", ["yarn", "auto", "dynamic-ntk"])
@@ -78,7 +78,7 @@ def test_tails_give_the_losses_of_one_pass_and_gradients_through_themselves(meth
 @pytest.mark.parametrize("tails", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_distillation_adds_the_gradient_of_the_divergence_from_auto(family, tails, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK", 16)
+    monkeypatch.setattr(chunked, "CHUNK", 16)
     ids, auto = tiny.tokens(121), hf_posenc.Auto(factor=4)
     wanted = tiny.logits(hf_posenc.patch(tiny.model(family), auto), ids[:, :-1])[0, 80:]
     # In the last layer's queries, a tail has the whole gradient.
@@ -93,11 +93,13 @@ def test_distillation_adds_the_gradient_of_the_divergence_from_auto(family, tail
     if tails:
         teacher.on_tail(tiny.tokens(30, seed=1), taught[None, :9], first=True)
         teacher.on_tail(ids[:, :50], taught[None, :9], first=True)
-        lesson = teacher.on_tail(inputs, taught[None, 80:], first=False)
-        ours = Prefix(model).losses(inputs, ids[:, 81:], lesson=lesson).mean()
+        distillation = teacher.on_tail(inputs, taught[None, 80:], first=False)
+        ours = Prefix(model).losses(inputs, ids[:, 81:], distillation=distillation).mean()
     else:
         targets = ids[:, 1:].masked_fill(torch.arange(120) < 80, -100)
-        lesson = teacher.on_batch({"input_ids": inputs}, taught[None])
-        ours = head.token_losses(model, targets, lesson=lesson, input_ids=inputs).mean()
+        distillation = teacher.on_batch({"input_ids": inputs}, taught[None])
+        ours = chunked.token_losses(
+            model, targets, distillation=distillation, input_ids=inputs
+        ).mean()
     assert ours.item() == pytest.approx(own.mean().item(), abs=1e-4)
     assert tiny.gap(gradients(model, ours), expected) < 1e-4 < expected.abs().max() / 100

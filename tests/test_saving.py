@@ -39,7 +39,7 @@ def test_load_restores_the_scheme_and_stock_loading_agrees_or_fails(method, fami
     assert describe(loaded) == describe(model)
     assert gap(logits(loaded, IDS), logits(model, IDS)) == 0
     assert gap(logits(hf_posenc.unpatch(loaded), IDS), logits(tiny.model(family), IDS)) == 0
-    if describe(model)._kind == "static frequencies":
+    if describe(model).kind == "static frequencies":
         stock = AutoModelForCausalLM.from_pretrained(tmp_path)
         assert gap(logits(stock, IDS), logits(model, IDS)) < 1e-3
     else:

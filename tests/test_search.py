@@ -13,7 +13,7 @@ import torch
 from launching import two_processes
 
 import hf_posenc
-from hf_posenc.patching.api import anatomy_of
+from hf_posenc.patching.api import rotary_info_of
 from hf_posenc.searching.candidates import Dial, known_methods
 from hf_posenc.searching.fitness import Passage
 from hf_posenc.searching.strategies import STRATEGIES, Gradient
@@ -40,7 +40,7 @@ def test_both_strategies_recover_planted_factors_from_a_models_logits(name, step
     model, ids = tiny.model(num_hidden_layers=1, initializer_range=0.1), tiny.tokens(24, rows=4)
     with static(model, PLANTED):
         wanted = tiny.logits(model, ids)
-    rope = anatomy_of(model).rope
+    rope = rotary_info_of(model).rope
     dial, rng = Dial(rope), random.Random(0)
     model.requires_grad_(False).enable_input_require_grads()
 
@@ -64,7 +64,7 @@ def test_a_tail_over_keys_of_another_table_has_the_static_loss_and_its_gradient(
     # In one layer, keys depend on no table, so nothing is stale.
     model = tiny.model(num_hidden_layers=1).requires_grad_(False)
     model.enable_input_require_grads()
-    ids, dial = tiny.tokens(128), Dial(anatomy_of(model).rope)
+    ids, dial = tiny.tokens(128), Dial(rotary_info_of(model).rope)
     passage = Passage.of(Tokens.of(ids[0].tolist()), 32, 1, "perplexity", None, random.Random(0))
 
     def expected(candidate):
@@ -89,7 +89,7 @@ def test_a_tail_over_keys_of_another_table_has_the_static_loss_and_its_gradient(
 )
 def test_a_candidate_acts_on_the_layers_that_its_file_will(family, changes):
     model, ids = tiny.model(family, **changes), tiny.tokens(100)
-    (dial := Dial(anatomy_of(model).rope)).set(PLANTED)
+    (dial := Dial(rotary_info_of(model).rope)).set(PLANTED)
     with warnings.catch_warnings(action="ignore"):
         with hf_posenc.patched(model, dial.scheme(128)):
             found = tiny.logits(model, ids)

@@ -13,8 +13,9 @@ from hf_posenc.attention import kernels
 from hf_posenc.attention.layout import Layout
 from hf_posenc.attention.rotation import difference, rotate
 from hf_posenc.attention.tiles import Tile, cut
+from hf_posenc.errors import InputError
 from hf_posenc.schemes.encoding import Block, OnScores
-from hf_posenc.schemes.rope import Pairing, Table
+from hf_posenc.schemes.rope import Pairing, RopeTable
 from hf_posenc.schemes.views import Rotation, View
 
 FUSED_ROWS = {"cpu": 256, "cuda": 1024}
@@ -30,7 +31,7 @@ class Wiring:
     """How one kind of layer attends. Its queries and keys arrive already turned by ``table``."""
 
     views: Sequence[View]
-    table: Table
+    table: RopeTable
     pairing: Pairing | None
     sliding_window: int | None
     query_gain: Callable[[Tensor], Tensor] | None = None
@@ -118,7 +119,7 @@ class Pass:
                 keys[view.key] = self._turn_keys(k, wiring, view.key, site.layer, keep=ongoing)
             for tile in tiles:
                 if tile.keys.start < offset:
-                    raise ValueError(
+                    raise InputError(
                         "This sliding-window cache has dropped keys that are still in reach, "
                         "because padding lies between tokens. Pad on the left, or pass a plain "
                         "DynamicCache()."
@@ -138,7 +139,7 @@ class Pass:
             scale=site.scale,
             softcap=site.softcap,
             layer=site.layer,
-            rotated=wiring.pairing and (2 * len(wiring.table.frequencies), wiring.pairing),
+            rotated=wiring.pairing and (2 * len(wiring.table.inv_freq), wiring.pairing),
             weights=site.weights,
         )
         return kernels.Scoring(site.scale, site.softcap, wiring.encoding, block)

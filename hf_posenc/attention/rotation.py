@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from hf_posenc.schemes.rope import Pairing, Table
+from hf_posenc.schemes.rope import Pairing, RopeTable
 from hf_posenc.schemes.views import Rotation
 
 
-def difference(own: Table, wanted: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
+def difference(own: RopeTable, wanted: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Return the cos and sin, ``[B, 1, T, d/2]``, that undo ``own`` and apply ``wanted``.
 
     The angles are not subtracted: at large positions that would lose their low digits.
     """
     had = own.angles(positions)[:, None]
     new = wanted.table.angles(wanted.place(positions) if wanted.place else positions)[:, None]
-    gain = wanted.table.magnitude / own.magnitude
+    gain = wanted.table.attention_factor / own.attention_factor
     cos = new.cos() * had.cos() + new.sin() * had.sin()
     sin = new.sin() * had.cos() - new.cos() * had.sin()
     return cos * gain, sin * gain

@@ -10,7 +10,7 @@ def methods() -> None:
 
     shared = registry.option_names(Scheme)
     schemes = [SCHEMES[name] for name in registry.methods()]
-    for kind in dict.fromkeys(scheme._kind for scheme in schemes):
+    for kind in dict.fromkeys(scheme.kind for scheme in schemes):
         rows = [
             (
                 scheme.name,
@@ -18,7 +18,7 @@ def methods() -> None:
                 ", ".join(name for name in registry.option_names(scheme) if name not in shared),
             )
             for scheme in schemes
-            if scheme._kind == kind
+            if scheme.kind == kind
         ]
         printing.table(kind[0].upper() + kind[1:], ("method", "what it does", "options"), rows)
     printing.say(f"All take {', '.join(shared)}. `none` is the model as it was loaded.")

@@ -79,7 +79,7 @@ def evaluate(
             device_map=device_map,
             attn_implementation=attn_implementation,
         )
-    if printing.leads():
+    if printing.is_main_process():
         show(results, out)
 
 

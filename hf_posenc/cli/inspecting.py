@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from hf_posenc.cli import flags, printing
+from hf_posenc.errors import InputError
 
 
 def inspect(
@@ -49,7 +50,7 @@ def inspect(
     run: dict[str, Any] = {"task": task, "lengths": lengths, "trials": trials, "text": text}
     run |= {"text_column": text_column, "device": device, "dtype": dtype}
     if not attention and (given := [name for name, value in run.items() if value is not None]):
-        raise ValueError(f"--{given[0].replace('_', '-')} goes with --attention")
+        raise InputError(f"--{given[0].replace('_', '-')} goes with --attention")
     scheme = choose_scheme(method, max_length, original_length)
     shell = patch(load_outline(model), scheme or "none")
     folder = out or free_name(Path("results"), "inspect")

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,6 +16,8 @@ from hf_posenc.cli import (
     searching,
     training,
 )
+from hf_posenc.cli.messages import with_flags
+from hf_posenc.errors import InputError
 
 _OUT_OF_MEMORY = (
     "Error: The memory ran out. Try a shorter length or --dtype bfloat16; in a recipe, also "
@@ -52,18 +54,20 @@ def _root(
     """Give a LLaMA-family model a longer context, and find out whether it works."""
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    printing.say(f"Warning: {message}", error=True)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command. Bad input gets one message and the exit code 2."""
+    """Run a command. Bad input gets one message and the exit code 2; a bug, a traceback."""
+    name = next(iter(sys.argv[1:] if arguments is None else arguments), "")
+    command = getattr(typer.main.get_command(app), "commands", {}).get(name)
+
+    def report(kind: str, message: object) -> None:
+        printing.say(f"{kind}: {with_flags(str(message), command)}", error=True)
+
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: report("Warning", message)
         try:
             app(arguments, prog_name="hf-posenc")
-        except (OSError, ValueError) as error:
-            printing.say(f"Error: {error}", error=True)
+        except (InputError, OSError) as error:
+            report("Error", error)
             sys.exit(2)
         except (MemoryError, RuntimeError) as error:
             from hf_posenc.runs.devices import out_of_memory

@@ -21,7 +21,7 @@ def _plain(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def leads() -> bool:
+def is_main_process() -> bool:
     """Whether this is the one process, of those launched, that prints the results."""
     return not int(os.environ.get("RANK", 0))
 

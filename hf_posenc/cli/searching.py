@@ -53,7 +53,7 @@ def search(
             device=device,
             dtype=dtype,
         )
-    if not printing.leads():
+    if not printing.is_main_process():
         return
     for name, stage in factors["search"]["stages"].items():
         rows = [

@@ -44,7 +44,7 @@ def train(
             dtype=dtype,
             attn_implementation=attn_implementation,
         )
-    if not printing.leads():
+    if not printing.is_main_process():
         return
     printing.table("Data", ("", ""), _data_rows(summary))
     for number, results in enumerate(summary.get("evaluations", []), 1):

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation import scoring
 from hf_posenc.evaluation.plan import Trial
 from hf_posenc.evaluation.prompts import Prompt, Prompter
 from hf_posenc.evaluation.task import QUESTIONS, Item
-from hf_posenc.patching.reader import Reader
+from hf_posenc.forward.prefix_cache import PrefixCache
 
 DONE, CUT_OFF, OUT_OF_MEMORY = "done", "cut-off", "out-of-memory"
 
@@ -20,7 +21,7 @@ class Answerer:
     """Greedy answers and likelihoods from one model, under the scheme that is in force."""
 
     def __init__(self, model: Any, prompter: Prompter) -> None:
-        self.reader, self._prompter = Reader(model), prompter
+        self.reader, self._prompter = PrefixCache(model), prompter
         ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self._ends = {
             prompter.tokenizer.eos_token_id,
@@ -113,7 +114,7 @@ class Answerer:
 
 def _finite(logits: Tensor) -> Tensor:
     if not logits.amax(-1).isfinite().all():
-        raise ValueError("The model's logits are not numbers. In float16, try bfloat16 or float32.")
+        raise InputError("The model's logits are not numbers. In float16, try bfloat16 or float32.")
     return logits
 
 

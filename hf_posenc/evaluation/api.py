@@ -10,12 +10,13 @@ import transformers
 
 import hf_posenc
 from hf_posenc.checks import PathLike
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation import statistics
 from hf_posenc.evaluation.plan import SHORT_TOKENS, Plan
 from hf_posenc.evaluation.runner import Runner
 from hf_posenc.evaluation.settings import Settings
 from hf_posenc.evaluation.statistics import Record
-from hf_posenc.evaluation.subjects import Subject, choose_subjects, fingerprint
+from hf_posenc.evaluation.subjects import EvaluatedModel, choose_subjects, fingerprint
 from hf_posenc.evaluation.verdict import verdict
 from hf_posenc.lengths import doublings, parse_length
 from hf_posenc.patching.api import patched, record_of, window_in_force
@@ -25,7 +26,6 @@ from hf_posenc.runs.progress import progress as progress_bar
 from hf_posenc.saving.folders import hub_commit
 from hf_posenc.schemes import registry, specs
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.encoding import Encoding
 
 FORMAT_VERSION = 1
 _PINNED = ("weights", "dtype", "scheme", "device", "attention")
@@ -67,13 +67,13 @@ def evaluate(
     window = None if original_length is None else parse_length(original_length, "original_length")
     placement = Placement.choose(device, dtype, device_map, attn_implementation)
     folder = None if out is None else RunFolder(out)
-    leads = placement.processes.rank == 0
-    if folder and leads:
+    is_main_process = placement.processes.rank == 0
+    if folder and is_main_process:
         folder.check()
     subjects = choose_subjects(model, tokenizer)
     placed = any(value is not None for value in (device, dtype, device_map, attn_implementation))
     if placed and all(subject.preloaded for subject in subjects):
-        raise ValueError("A loaded model runs as it is. Give its name to set a device or a dtype.")
+        raise InputError("A loaded model runs as it is. Give its name to set a device or a dtype.")
     chosen = chosen or specs.choose_methods(subjects[0].usual_methods())
     first = window or subjects[0].window
     settings = Settings.check(
@@ -105,11 +105,11 @@ def evaluate(
         **settings.to_dict(),
     }
 
-    with folder.claimed() if folder and leads else contextlib.nullcontext():
-        if folder and leads:
+    with folder.claimed() if folder and is_main_process else contextlib.nullcontext():
+        if folder and is_main_process:
             prompts = {f"the prompts of {s.label}": plan.digest for s, _, plan in work}
             folder.pin({"the command": "eval"} | stored | prompts)
-        runs, items = _run(work, placement, folder, shown=progress and leads)
+        runs, items = _run(work, placement, folder, shown=progress and is_main_process)
         sources = {
             "text": settings.text,
             "questions": None if questions is None else str(questions),
@@ -117,25 +117,25 @@ def evaluate(
         notes = list(dict.fromkeys(note for _, _, plan in work for note in plan.notes))
         notes += [note for subject, schemes, _ in work for note in _idle(subject, schemes)]
         results = _results(stored | sources, runs, items, notes)
-        if folder and leads:
+        if folder and is_main_process:
             from hf_posenc.evaluation.report import write_outputs
 
             write_outputs(results, folder.path)
     return results
 
 
-def _idle(subject: Subject, schemes: dict[str, Scheme | None]) -> list[str]:
+def _idle(subject: EvaluatedModel, schemes: dict[str, Scheme | None]) -> list[str]:
     """Name the methods that have nothing to extend, and so would seem to cost nothing."""
     return [
         f"{method} extends nothing on {subject.label}, since its target is inside the window of "
         f"{scheme.original_length:,}. Give longer lengths, or a larger max_length."
         for method, scheme in schemes.items()
-        if scheme and not isinstance(scheme, Encoding) and scheme._scale == 1
+        if scheme and not scheme.replaces_rope and scheme.scaling_factor == 1
     ]
 
 
 def _run(
-    work: list[tuple[Subject, dict[str, Scheme | None], Plan]],
+    work: list[tuple[EvaluatedModel, dict[str, Scheme | None], Plan]],
     placement: Placement,
     folder: RunFolder | None,
     *,
@@ -162,7 +162,7 @@ def _run(
 
 
 def _describe(
-    model: Any, subject: Subject, method: str, scheme: Scheme | None, plan: Plan
+    model: Any, subject: EvaluatedModel, method: str, scheme: Scheme | None, plan: Plan
 ) -> Record:
     with patched(model, scheme or registry.NONE):
         record = record_of(model)

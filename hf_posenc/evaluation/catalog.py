@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation import reasoning, retrieval
 from hf_posenc.evaluation.task import PERPLEXITY, REASONING, RETRIEVAL
 from hf_posenc.lengths import parse_length
@@ -50,10 +51,10 @@ def choose_tasks(values: Any) -> dict[str, Any]:
             tasks |= _built_in(value)
         elif isinstance(getattr(value, "name", None), str) and hasattr(value, "items"):
             if value.name in tasks or value.name in TASKS:
-                raise ValueError(f"The name {value.name!r} is taken by another task")
+                raise InputError(f"The name {value.name!r} is taken by another task")
             tasks[value.name] = value
         else:
-            raise ValueError(f"A task is a name, or has a name and items(rng); got {value!r}")
+            raise InputError(f"A task is a name, or has a name and items(rng); got {value!r}")
     return tasks
 
 
@@ -64,7 +65,7 @@ def _built_in(spec: str) -> dict[str, Any]:
     for kind in (kind for kind in _KINDS if name in (kind.name, kind.group, "all")):
         names = [field.name for field in dataclasses.fields(kind)]
         if given and not names:
-            raise ValueError(f"{kind.name} takes no options")
+            raise InputError(f"{kind.name} takes no options")
         options = {checks.known_name(k, names, f"{kind.name} option"): v for k, v in given.items()}
         tasks[spec_of(kind.name, options)] = kind(**options)
     return tasks

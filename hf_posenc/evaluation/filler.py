@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_posenc.errors import InputError
+
 _SENTENCE_END = re.compile(r"[.!?][\"')\u201d\u2019]?(?=\s)|[\u3002\uff01\uff1f]|(?<=\S)(?=\n)")
 
 
@@ -55,7 +57,7 @@ class Filler:
                 verbose=False,
             )
             if "offset_mapping" not in encoded:
-                raise ValueError("Evaluation needs a fast tokenizer, one with a tokenizer.json")
+                raise InputError("Evaluation needs a fast tokenizer, one with a tokenizer.json")
             ends, reached = {0, *(match.end() for match in _SENTENCE_END.finditer(text))}, 0
             for first, last in encoded["offset_mapping"]:
                 breaks.append(0 if first < reached else 2 if reached in ends else 1)
@@ -63,7 +65,7 @@ class Filler:
             ids += encoded["input_ids"]
             documents.append((start, len(ids)))
         if not ids:
-            raise ValueError("The tokenizer makes no tokens of this text")
+            raise InputError("The tokenizer makes no tokens of this text")
         return cls(torch.tensor(ids, dtype=torch.int32), torch.tensor(breaks), documents)
 
     @classmethod

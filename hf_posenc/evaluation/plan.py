@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation import prompts
 from hf_posenc.evaluation.catalog import Perplexity
 from hf_posenc.evaluation.filler import Filler
@@ -66,7 +67,7 @@ class Plan:
             try:
                 trials += make(label, task)
             except ValueError as error:
-                raise ValueError(f"Cannot build {label}: {error}") from error
+                raise InputError(f"Cannot build {label}: {error}") from error
         if short_length is not None:
             length = min(short_length, len(self._text.ids))
             trials += self._passages(SHORT, SHORT, [length], SHORT_PASSAGES, length - 1)
@@ -107,7 +108,7 @@ class Plan:
             twins = task.items(self._rng(task.name, trial, depth))
             twins = [twins] if isinstance(twins, Item) else twins
             if not isinstance(twins, Sequence) or {type(item) for item in twins} != {Item}:
-                raise ValueError(f"items() must return a list of hf_posenc.Item; got {twins!r}")
+                raise InputError(f"items() must return a list of hf_posenc.Item; got {twins!r}")
             for item in twins:
                 at = depth if len(item.facts) == 1 else None
                 places = prompts.places(item, at, self._rng(task.name, trial, depth, "places"))
@@ -150,11 +151,11 @@ class Plan:
         scored = task.tokens or min(1024, self._shortest // 2)
         if not 0 < scored < self._shortest:
             what = "a length" if self._shortest == lengths[0] else "the window"
-            raise ValueError(f"{scored} scored tokens do not fit {what} of {self._shortest}")
+            raise InputError(f"{scored} scored tokens do not fit {what} of {self._shortest}")
         if (held := len(self._text.ids)) < lengths[-1]:
-            raise ValueError(
+            raise InputError(
                 f"the text has {held:,} tokens, fewer than the length of {lengths[-1]:,}. "
-                "Give a longer one with --text."
+                "Give a longer one as `text`."
             )
         if all(b - a < lengths[-1] for a, b in self._text.documents):
             self._note("No document is as long as the longest length, so perplexity joins them.")
@@ -186,7 +187,7 @@ class Plan:
             prompt = self.prompter.build(item, [0])
             needed = len(prompt.ids) + budget
             if needed > self.settings.lengths[-1]:
-                raise ValueError(
+                raise InputError(
                     f"{where} takes {needed:,} tokens with its answer, and nothing is truncated. "
                     "Add a length that holds it."
                 )

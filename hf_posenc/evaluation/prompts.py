@@ -10,6 +10,7 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.filler import Filler
 from hf_posenc.evaluation.scoring import THINK, UNTHINK
 from hf_posenc.evaluation.task import Item
@@ -43,7 +44,7 @@ class Prompter:
         self.tokenizer = tokenizer
         templated = bool(getattr(tokenizer, "chat_template", None))
         if chat and not templated:
-            raise ValueError("Chat mode was asked for, and the tokenizer has no chat template")
+            raise InputError("Chat mode was asked for, and the tokenizer has no chat template")
         self.chat = templated if chat is None else chat
         bos = tokenizer.bos_token_id
         self.start: list[int] = [bos] if tokenizer.encode("a")[0] == bos else []
@@ -64,9 +65,9 @@ class Prompter:
                 chat_template=dated_template(self.tokenizer),
             )
         except TemplateError as error:
-            raise ValueError(f"The chat template fails: {error}. Try --no-chat.") from error
+            raise InputError(f"The chat template fails: {error}. Try chat=False.") from error
         if text.count(_MARK) != 1:
-            raise ValueError("The chat template does not hold the message once. Try --no-chat.")
+            raise InputError("The chat template does not hold the message once. Try chat=False.")
         return list(text.split(_MARK))
 
     def encode(self, text: str) -> list[int]:
@@ -124,7 +125,7 @@ class Prompter:
                 + max(map(len, choices), default=budget)
             )
             if needed > length:
-                raise ValueError(
+                raise InputError(
                     f"its question, facts and answer take {needed} tokens, more than the length "
                     f"of {length}"
                 )

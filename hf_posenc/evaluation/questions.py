@@ -4,6 +4,7 @@ from typing import Any
 
 from hf_posenc import text
 from hf_posenc.checks import PathLike
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.task import Item
 
 
@@ -23,13 +24,13 @@ def read_questions(path: PathLike) -> dict[str, Item]:
             answers=[_text(answer, "answers", where) for answer in answers],
         )
     if not questions:
-        raise ValueError(f"{path} holds no questions")
+        raise InputError(f"{path} holds no questions")
     return questions
 
 
 def _text(value: Any, key: str, where: str) -> str:
     if type(value) not in (str, int, float) or not str(value).strip():
-        raise ValueError(
+        raise InputError(
             f"{where} needs text under {key!r}; each row has context, question, answers"
         )
     return text.clean(str(value), where)

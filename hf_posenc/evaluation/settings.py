@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_posenc import checks, text
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation import catalog, filler
 from hf_posenc.evaluation.questions import read_questions
 from hf_posenc.evaluation.task import QUESTIONS, Item
@@ -57,12 +58,12 @@ class Settings:
         else:
             tasks = {} if own else catalog.choose_tasks("passkey")
         if own and QUESTIONS in tasks:
-            raise ValueError(f"The name {QUESTIONS!r} is taken by the file of questions")
+            raise InputError(f"The name {QUESTIONS!r} is taken by the file of questions")
         lengths = parse_lengths(lengths)
         depths = sorted({_depth(depth) for depth in listed(depths, "depths")})
         trials = checks.whole(trials, "trials", at_most=MOST_TRIALS)
         if (total := sum(lengths) * len(depths) * trials * len(tasks)) > MOST_TOKENS:
-            raise ValueError(
+            raise InputError(
                 f"These prompts would hold {total:,} tokens, above the limit of {MOST_TOKENS:,} "
                 "for one run. Use fewer lengths, depths, trials or tasks."
             )
@@ -109,4 +110,4 @@ def _depth(value: Any) -> float:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
         if 0 <= share <= 1:
             return share
-    raise ValueError(f"A depth is a share from 0 to 1, such as 0.5 or 50%; got {value!r}")
+    raise InputError(f"A depth is a share from 0 to 1, such as 0.5 or 50%; got {value!r}")

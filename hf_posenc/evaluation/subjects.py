@@ -8,7 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from hf_posenc.patching.api import anatomy_of, count_as_saved, describe, patch, resolve, window_of
+from hf_posenc.errors import InputError
+from hf_posenc.patching.api import (
+    count_as_saved,
+    describe,
+    patch,
+    resolve,
+    rotary_info_of,
+    window_of,
+)
 from hf_posenc.patching.modes import evaluating
 from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import as_tokenizer, load_outline, load_tokenizer
@@ -19,7 +27,7 @@ _SAMPLES_PER_TENSOR = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class EvaluatedModel:
     """A model to evaluate. ``source`` is its name, or the caller's loaded model.
 
     A named model with a ``scheme`` runs as if it had been saved with that.
@@ -66,27 +74,27 @@ class Subject:
             yield model
 
 
-def choose_subjects(models: Any, tokenizer: Any) -> list[Subject]:
+def choose_subjects(models: Any, tokenizer: Any) -> list[EvaluatedModel]:
     """Return subjects for one model, a list of them, or a mapping from labels to them."""
     if not isinstance(models, Mapping):
         several = models if isinstance(models, list | tuple) else [models]
         models = {_name(model) or "model": model for model in several}
         if len(models) < len(several):
-            raise ValueError("Two models have the same name. In Python, pass {label: model}.")
+            raise InputError("Two models have the same name. In Python, pass {label: model}.")
     if not models:
-        raise ValueError("Give at least one model")
+        raise InputError("Give at least one model")
     tokenizer = None if tokenizer is None else as_tokenizer(tokenizer)
     subjects = []
     for label, model in models.items():
-        if isinstance(model, Subject):
+        if isinstance(model, EvaluatedModel):
             subjects.append(model)
             continue
         outline = model if isinstance(model, nn.Module) else load_outline(model)
-        anatomy_of(outline)
+        rotary_info_of(outline)
         if tokenizer is None and not _name(model):
-            raise ValueError("This model was not loaded by name, so pass its tokenizer too")
+            raise InputError("This model was not loaded by name, so pass its tokenizer too")
         own = load_tokenizer(_name(model)) if tokenizer is None else tokenizer
-        subjects.append(Subject(str(label), model, outline, own))
+        subjects.append(EvaluatedModel(str(label), model, outline, own))
     return subjects
 
 

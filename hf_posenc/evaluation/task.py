@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 
 RETRIEVAL, REASONING, PERPLEXITY, QUESTIONS = "retrieval", "reasoning", "perplexity", "questions"
 MOST_HOPS, MOST_DISTRACTORS = 16, 128
@@ -37,18 +38,18 @@ class Item:
             if not isinstance(texts, Sequence) or not all(
                 isinstance(text, str) and text.strip() for text in texts
             ):
-                raise ValueError(f"An item's {name} must be strings that hold text; got {value!r}")
+                raise InputError(f"An item's {name} must be strings that hold text; got {value!r}")
             object.__setattr__(self, name, tuple(texts))
         if not all(isinstance(t, str) for t in (self.question, self.instruction, self.prefix)):
-            raise ValueError("An item's question, instruction and prefix must be strings")
+            raise InputError("An item's question, instruction and prefix must be strings")
         if not self.facts or not self.answers:
-            raise ValueError("An item needs at least one fact and one answer")
+            raise InputError("An item needs at least one fact and one answer")
         if self.choices:
             if len(self.answers) != 1 or not set(self.answers) < set(self.choices):
-                raise ValueError("An item's one answer must be among its two or more choices")
+                raise InputError("An item's one answer must be among its two or more choices")
             object.__setattr__(self, "chance", 1 / len(set(self.choices)))
         if checks.number(self.chance, "chance", at_least=0) >= 1:
-            raise ValueError(f"chance must be below 1; got {self.chance}")
+            raise InputError(f"chance must be below 1; got {self.chance}")
 
 
 def made_up_words(rng: random.Random) -> Iterator[str]:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.plan import FULL, Plan, Trial
 from hf_posenc.evaluation.settings import Settings
+from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.lengths import doublings
 from hf_posenc.patching.api import describe, window_in_force
-from hf_posenc.patching.reader import Reader
 from hf_posenc.schemes import registry
 
 FORMAT_VERSION = 1
@@ -30,7 +31,7 @@ def plan_for(
     scheme, window = describe(model), window_in_force(model)
     settings = Settings.check(
         tasks=task or "needle",
-        lengths=lengths or doublings(window // 2, scheme._target if scheme else 2 * window),
+        lengths=lengths or doublings(window // 2, scheme.target_length if scheme else 2 * window),
         depths=0.5,
         trials=1 if trials is None else trials,
         source=text,
@@ -44,11 +45,11 @@ def trials_of(plan: Plan) -> list[Trial]:
     """Return the prompts that hold premises and filler."""
     found = [trial for trial in plan.trials if trial.condition == FULL]
     if len({trial.task for trial in found}) != 1 or found[0].item is None:
-        raise ValueError("Attention is shown for one task that has premises, such as needle")
+        raise InputError("Attention is shown for one task that has premises, such as needle")
     return found
 
 
-def _looked(reader: Reader, plan: Plan, trial: Trial) -> Tensor:
+def _looked(reader: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
     """Return the share on the premises, the entropy and an even share, ``[3, layers, heads]``.
 
     Each is a mean over the tokens that predict the right answer.
@@ -72,7 +73,7 @@ def _looked(reader: Reader, plan: Plan, trial: Trial) -> Tensor:
 
 def measure(model: Any, plan: Plan, advance: Callable[[str], None]) -> dict[str, Any]:
     """Return the contents of ``attention.json``, for the scheme in force."""
-    reader, found, trials = Reader(model), defaultdict(list), trials_of(plan)
+    reader, found, trials = PrefixCache(model), defaultdict(list), trials_of(plan)
     for trial in trials:
         found[trial.length].append(_looked(reader, plan, trial))
         advance(f"{len(trial.prompt.ids):,} tokens")

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from hf_posenc.errors import InputError
 from hf_posenc.patching import parameters, settings
-from hf_posenc.patching.anatomy import (
-    Anatomy,
-    examine,
+from hf_posenc.patching.rotary_info import (
+    RotaryInfo,
     find_decoder,
+    inspect_rotary,
     settings_of,
     sliding_window_everywhere,
 )
@@ -21,7 +22,6 @@ from hf_posenc.patching.settings import Record
 from hf_posenc.patching.state import Model, record_in, state_of, switch
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.encoding import Encoding
 
 
 def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
@@ -41,8 +41,8 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
         state.saved_weights = weights
     if scheme is None:
         return switch(model, state.saved, state.saved_weights)
-    resolved, anatomy = resolve(model, scheme)
-    if isinstance(state.saved, Encoding) and type(resolved) is not type(state.saved):
+    resolved, rotary = resolve(model, scheme)
+    if state.saved and state.saved.replaces_rope and type(resolved) is not type(state.saved):
         warnings.warn(
             f"This model was saved with {state.saved.name} in place of RoPE, and {resolved.name} "
             f"replaces that. For a new length alone, name the method {state.saved.name} again.",
@@ -50,7 +50,7 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
         )
     earlier = (describe(model), weights), (state.saved, state.saved_weights)
     switch(model, resolved, parameters.carried(resolved, earlier))
-    _warn_of_limits(resolved, anatomy, original_config(model))
+    _warn_of_limits(resolved, rotary, original_config(model))
     return model
 
 
@@ -80,7 +80,7 @@ def record_of(model: nn.Module) -> Record | None:
     """Return the record of the scheme in force."""
     try:
         decoder = find_decoder(model)
-    except ValueError:
+    except InputError:
         if isinstance(model, nn.Module):
             return None
         raise
@@ -94,15 +94,15 @@ def original_config(model: nn.Module) -> Any:
     return config
 
 
-def anatomy_of(model: nn.Module) -> Anatomy:
+def rotary_info_of(model: nn.Module) -> RotaryInfo:
     """Return the traits of the model's rotary embedding as it is without a scheme."""
-    return examine(type(state_of(find_decoder(model)).stock_rotary), original_config(model))
+    return inspect_rotary(type(state_of(find_decoder(model)).stock_rotary), original_config(model))
 
 
 def window_of(model: nn.Module) -> int:
     """Return the length that the model was trained on, as its saved scheme or its config says."""
     saved = saved_scheme(model)
-    return (saved.original_length if saved else None) or anatomy_of(model).rope.window
+    return (saved.original_length if saved else None) or rotary_info_of(model).rope.window
 
 
 def window_in_force(model: nn.Module) -> int:
@@ -111,13 +111,13 @@ def window_in_force(model: nn.Module) -> int:
     return (scheme.original_length if scheme else None) or window_of(model)
 
 
-def resolve(model: nn.Module, scheme: Scheme) -> tuple[Scheme, Anatomy]:
+def resolve(model: nn.Module, scheme: Scheme) -> tuple[Scheme, RotaryInfo]:
     """Fill in a scheme for a model, without patching it."""
-    anatomy = anatomy_of(model)
-    if scheme.original_length is None and (window := window_of(model)) != anatomy.rope.window:
+    rotary = rotary_info_of(model)
+    if scheme.original_length is None and (window := window_of(model)) != rotary.rope.window:
         scheme = replace(scheme, original_length=window)
-    resolved = scheme._resolve(anatomy.rope)
-    return resolved, anatomy.with_window(resolved.original_length)
+    resolved = scheme.resolve(rotary.rope)
+    return resolved, rotary.with_window(resolved.original_length)
 
 
 def restore(model: nn.Module, scheme: Scheme | None) -> None:
@@ -137,18 +137,18 @@ def saved_scheme(model: nn.Module) -> Scheme | None:
     return state_of(find_decoder(model)).saved
 
 
-def _warn_of_limits(scheme: Scheme, anatomy: Anatomy, config: Any) -> None:
-    if scheme._changes_nothing(anatomy.rope):
+def _warn_of_limits(scheme: Scheme, rotary: RotaryInfo, config: Any) -> None:
+    if scheme.is_identity(rotary.rope):
         return
-    if (window := sliding_window_everywhere(config)) and window < scheme._target:
+    if (window := sliding_window_everywhere(config)) and window < scheme.target_length:
         warnings.warn(
             f"Every layer of this model sees only the last {window} tokens. No position encoding "
-            f"lets it attend directly across max_length={scheme._target}.",
+            f"lets it attend directly across max_length={scheme.target_length}.",
             stacklevel=3,
         )
-    own = settings_of(config, anatomy.scaled_type)
+    own = settings_of(config, rotary.scaled_type)
     switches = own["rope_type"] == "longrope" and own["short_factor"] != own["long_factor"]
-    if switches and not isinstance(scheme, Encoding):
+    if switches and not scheme.replaces_rope:
         warnings.warn(
             "This checkpoint switches between short and long LongRoPE factors. The patch extends "
             "the long ones, which now also serve short inputs.",

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hf_posenc.attention.blockwise import Pass, TurnedKeys
 from hf_posenc.attention.layout import Layout
+from hf_posenc.errors import InputError
 
 _ATTRIBUTE = "_hf_posenc_ledger"
 _GROWING = {"DynamicLayer", "DynamicSlidingWindowLayer"}
@@ -31,7 +32,7 @@ def check_cache(cache: Any) -> None:
     """Refuse a cache that does not return its keys as they were stored."""
     layers = getattr(cache, "layers", None)
     if layers is None or not _layer_kinds(cache) <= _EXACT:
-        raise ValueError(
+        raise InputError(
             f"{type(cache).__name__} cannot give exact results with this method. Use DynamicCache "
             "or StaticCache, or a static method such as yarn, which takes any cache."
         )
@@ -56,7 +57,7 @@ def begin(
     elif mask.ndim == 2 and mask.shape[0] in (1, batch) and mask.shape[1] >= slots:
         valid = mask[:, :slots].bool().cpu().expand(batch, -1)
     else:
-        raise ValueError(
+        raise InputError(
             f"This method needs an attention_mask of shape [{batch}, {slots}], which covers the "
             f"cached and the new tokens; got {list(mask.shape)}. Mark packed documents with "
             "position_ids that start again at 0."
@@ -64,12 +65,12 @@ def begin(
     positions = _count(valid)
     given = None if position_ids is None else position_ids.long().cpu().expand(batch, -1)
     if given is not None and (given.shape[1] != queries or (given[valid[:, seen:]] < 0).any()):
-        raise ValueError(f"position_ids must hold {queries} positions a row, none below 0")
+        raise InputError(f"position_ids must hold {queries} positions a row, none below 0")
 
     turned: TurnedKeys = {}
     ledger: _Ledger | None = getattr(cache, _ATTRIBUTE, None) if seen else None
     if ledger is not None and not ledger.counted and given is None:
-        raise ValueError(
+        raise InputError(
             "This cache holds packed or skipped positions, so give position_ids to continue it"
         )
     if ledger is not None and _untouched(ledger, cache, seen):
@@ -78,14 +79,14 @@ def begin(
     elif ledger is not None and not ledger.counted:
         rows = ledger.positions[:, :seen]
         if rows.shape[1] < seen or (rows != rows[:1]).any():
-            raise ValueError(
+            raise InputError(
                 "This cache holds packed or skipped positions that differ between rows, and it "
                 "has been reordered or cropped, so they cannot be recovered. Fill a new cache."
             )
         positions[:, :seen] = rows[:1]
     if given is not None:
         if seen and ledger is None and ((given != positions[:, seen:]) & valid[:, seen:]).any():
-            raise ValueError(
+            raise InputError(
                 "position_ids do not continue this cache, and the patched model did not fill it, "
                 "so the positions of its tokens are unknown. Fill a new cache."
             )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_posenc.patching.anatomy import head_width
+from hf_posenc.patching.rotary_info import head_dim
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.encoding import POSITIONS, Encoding, Shape
 
@@ -47,7 +47,7 @@ def fresh(decoder: Any, scheme: Scheme) -> nn.Module | None:
     (vocabulary, width), heads = embeddings.weight.shape, config.num_attention_heads
     outline = embeddings.weight.is_meta and not hasattr(embeddings, "_hf_hook")
     with torch.device("meta" if outline else "cpu"):
-        shape = Shape(vocabulary, width, config.num_hidden_layers, heads, head_width(config))
+        shape = Shape(vocabulary, width, config.num_hidden_layers, heads, head_dim(config))
         found = scheme._parameters(shape)
     return Parameters(found) if found else None
 
@@ -57,7 +57,7 @@ def carried(scheme: Scheme, earlier: Sequence[Held]) -> nn.Module | None:
     alike = [(s, module) for s, module in earlier if s and module and type(s) is type(scheme)]
     for other, module in alike:
         if _options(other) == _options(scheme):
-            return _with_rows(module, scheme._target)
+            return _with_rows(module, scheme.target_length)
     if alike:
         warnings.warn(
             f"The model's {scheme.name} parameters are for {_options(alike[-1][0])}, so with other "

@@ -15,10 +15,11 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 from hf_posenc.attention.blockwise import Pass, Site, Wiring
+from hf_posenc.errors import InputError
 from hf_posenc.patching import ledger, parameters
-from hf_posenc.patching.anatomy import Anatomy
-from hf_posenc.patching.probe import Layer, probe, probing
-from hf_posenc.schemes.encoding import Encoding, Inputs, OnEmbeddings, OnScores
+from hf_posenc.patching.layer_probe import Layer, probe, probing
+from hf_posenc.patching.rotary_info import RotaryInfo
+from hf_posenc.schemes.encoding import Inputs, OnEmbeddings, OnScores
 from hf_posenc.schemes.views import ByQuery, View
 
 NAME = "hf_posenc"
@@ -38,8 +39,8 @@ class _Call:
 class Router:
     """The hooks of one patched decoder."""
 
-    def __init__(self, decoder: Any, scheme: ByQuery, anatomy: Anatomy) -> None:
-        self.scheme, self.anatomy = scheme, anatomy
+    def __init__(self, decoder: Any, scheme: ByQuery, rotary: RotaryInfo) -> None:
+        self.scheme, self.rotary = scheme, rotary
         self.arguments = list(inspect.signature(type(decoder).forward).parameters)[1:]
         self.wirings: dict[int, Wiring] = {}
         self.memo: dict[str, Any] = {}
@@ -49,18 +50,18 @@ class Router:
             self._wire(decoder)
 
     def _wire(self, decoder: Any) -> None:
-        layers = probe(decoder, self.anatomy)
+        layers = probe(decoder, self.rotary)
         kinds = {layer: self._wiring(layer) for layer in set(layers.values())}
         self.wirings = {index: kinds[layer] for index, layer in layers.items()}
 
     def _wiring(self, layer: Layer) -> Wiring:
-        rope = self.anatomy.ropes.get(layer.table_type, self.anatomy.rope)
+        rope = self.rotary.ropes.get(layer.table_type, self.rotary.rope)
         scheme, window = self.scheme, layer.sliding_window
         if scheme._stands_for_static:
-            fits = layer.pairing is None or layer.table_type != self.anatomy.scaled_type
+            fits = layer.pairing is None or layer.table_type != self.rotary.scaled_type
         else:
             fits = layer.pairing is None or (window is not None and window <= rope.window)
-        if fits and not isinstance(scheme, Encoding):
+        if fits and not scheme.replaces_rope:
             return Wiring([View()], rope.table, None, window)
         gain = scheme._query_gain if scheme.log_n and not fits else None
         encoding = scheme if isinstance(scheme, OnScores) else None
@@ -72,7 +73,7 @@ class Router:
     ) -> tuple[tuple[()], dict[str, Any]]:
         """Fix the positions of this call's tokens, and hand them to the layers."""
         if decoder.config._attn_implementation != NAME:
-            raise ValueError(
+            raise InputError(
                 f"{self.scheme.name} brings its own attention, and the model has been switched to "
                 f"{decoder.config._attn_implementation}. Patch it again, or use a static method."
             )
@@ -101,7 +102,7 @@ class Router:
         if isinstance(self.scheme, OnEmbeddings):
             ids, embeddings = kwargs.pop("input_ids", None), decoder.get_input_embeddings()
             if ids is not None and kwargs.get("inputs_embeds") is not None:
-                raise ValueError("Give exactly one of input_ids and inputs_embeds")
+                raise InputError("Give exactly one of input_ids and inputs_embeds")
             x = tokens if ids is None else embeddings(ids)
             size = float(getattr(embeddings, "embed_scale", 1)) / x.shape[-1] ** 0.5
             with torch.autocast(x.device.type, enabled=False):
@@ -146,7 +147,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     call: _Call | None = kwargs.get(_KEYWORD)
     if call is None:
-        raise ValueError(
+        raise InputError(
             "This layer was run without its patched decoder. Call the model itself, and not its "
             "layers or the decoder's forward method."
         )
@@ -170,7 +171,7 @@ def _padding_mask(
         slots = torch.arange(q_length - 1, device=device)[None] + kwargs.get("q_offset", 0)
         rows = torch.arange(batch_size, device=device)[:, None]
         if mask_function(rows, 0, slots, slots + 1).any():
-            raise ValueError(
+            raise InputError(
                 "This input has tokens that see later ones, as images do. Only the static "
                 "methods, such as yarn, take it."
             )

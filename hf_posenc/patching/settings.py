@@ -11,10 +11,11 @@ import torch
 from transformers.utils import logging
 
 from hf_posenc import checks
-from hf_posenc.patching.anatomy import Anatomy, examine, settings_of
+from hf_posenc.errors import InputError
+from hf_posenc.patching.rotary_info import RotaryInfo, inspect_rotary, settings_of
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.rope import Table
+from hf_posenc.schemes.rope import RopeTable
 from hf_posenc.schemes.static import Static
 
 FORMAT_VERSION = 1
@@ -52,7 +53,7 @@ class Record:
         checks.format_version(data, FORMAT_VERSION, "The stored hf_posenc scheme")
         for part in ("original", "written"):
             if not isinstance(data.get(part), dict) or set(data[part]) != set(_FIELDS):
-                raise ValueError(f"The stored hf_posenc scheme lacks its {part} rope settings")
+                raise InputError(f"The stored hf_posenc scheme lacks its {part} rope settings")
         return cls(registry.from_dict(data.get("scheme")), data["original"], data["written"])
 
 
@@ -78,7 +79,7 @@ def stored_record(config: Any) -> Record | None:
     if agree(record.written, found := read(config)):
         return record
     if NEEDS_PLUGIN in str(found):
-        raise ValueError(
+        raise InputError(
             f"its length or rope settings were edited after it was saved with {record.scheme.name} "
             f"for {record.scheme.max_length} tokens. Undo the edit, load it, and patch it anew."
         )
@@ -94,8 +95,8 @@ def agree(expected: Any, found: Any) -> bool:
 
 
 def for_scheme(
-    scheme: Scheme, anatomy: Anatomy, rotary_class: Any, config: Any
-) -> tuple[Settings, Table | None]:
+    scheme: Scheme, rotary: RotaryInfo, rotary_class: Any, config: Any
+) -> tuple[Settings, RopeTable | None]:
     """Return settings under which stock transformers gives the scheme's logits, or cannot load.
 
     With them comes stock's table for them, if any. It differs from the scheme's in rounding alone,
@@ -104,27 +105,27 @@ def for_scheme(
     ``config`` is the unpatched one. Each candidate is tried on a fresh config and rotary module,
     since some families reject or rename rope types.
     """
-    kind, rope = anatomy.scaled_type, anatomy.rope
+    kind, rope = rotary.scaled_type, rotary.rope
     own = settings_of(config, kind)
 
     def candidate(parameters: dict[str, Any]) -> Settings:
         whole = parameters if kind is None else {**config.rope_parameters, kind: parameters}
-        return {"max_position_embeddings": scheme._target, "rope_parameters": whole}
+        return {"max_position_embeddings": scheme.target_length, "rope_parameters": whole}
 
-    if scheme._changes_nothing(rope):
+    if scheme.is_identity(rope):
         return read(config), None
     shape = {key: own[key] for key in ("rope_theta", "partial_rotary_factor") if key in own}
-    if isinstance(scheme, Static) and not (table := scheme._table(rope)).start_tokens:
-        divisors = rope.own_divisors * rope.table.frequencies / table.frequencies
+    if isinstance(scheme, Static) and not (table := scheme.rope_table(rope)).start_tokens:
+        divisors = rope.own_divisors * rope.table.inv_freq / table.inv_freq
         general = {
             "rope_type": "longrope",
             "short_factor": divisors.tolist(),
             "long_factor": divisors.tolist(),
-            "factor": scheme._scale,
-            "attention_factor": table.magnitude,
+            "factor": scheme.scaling_factor,
+            "attention_factor": table.attention_factor,
             "original_max_position_embeddings": rope.window,
         }
-        for parameters in filter(None, (scheme._stock_settings(rope), general)):
+        for parameters in filter(None, (scheme.rope_parameters(rope), general)):
             loaded = _reloaded(config, candidate(shape | parameters))
             if loaded is not None and (stock := _matching(table, kind, rotary_class, loaded)):
                 return read(loaded), stock
@@ -144,11 +145,13 @@ def _reloaded(config: Any, settings: Settings) -> Any:
     return None
 
 
-def _matching(table: Table, kind: str | None, rotary_class: Any, config: Any) -> Table | None:
+def _matching(
+    table: RopeTable, kind: str | None, rotary_class: Any, config: Any
+) -> RopeTable | None:
     with quiet(), contextlib.suppress(ValueError):
-        stock = examine(rotary_class, config).ropes[kind].table
-        same = torch.allclose(stock.frequencies, table.frequencies, rtol=1e-5, atol=0)
-        if same and math.isclose(stock.magnitude, table.magnitude, rel_tol=1e-6):
+        stock = inspect_rotary(rotary_class, config).ropes[kind].table
+        same = torch.allclose(stock.inv_freq, table.inv_freq, rtol=1e-5, atol=0)
+        if same and math.isclose(stock.attention_factor, table.attention_factor, rel_tol=1e-6):
             return stock
     return None
 

@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hf_posenc.patching import parameters, routing, settings
-from hf_posenc.patching.anatomy import examine, find_decoder
 from hf_posenc.patching.generation import KeptCache
 from hf_posenc.patching.rotary import Rotary
+from hf_posenc.patching.rotary_info import find_decoder, inspect_rotary
 from hf_posenc.patching.settings import Record
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.encoding import Encoding
 from hf_posenc.schemes.static import Static
 from hf_posenc.schemes.views import ByQuery
 
@@ -86,26 +85,26 @@ def _own_config(model: nn.Module) -> None:
 def _install(model: nn.Module, state: State, scheme: Scheme, weights: nn.Module | None) -> None:
     decoder = find_decoder(model)
     config, stock = decoder.config, type(state.stock_rotary)
-    anatomy = examine(stock, config).with_window(scheme.original_length)
-    written, stock_table = settings.for_scheme(scheme, anatomy, stock, config)
+    rotary = inspect_rotary(stock, config).with_window(scheme.original_length)
+    written, stock_table = settings.for_scheme(scheme, rotary, stock, config)
     state.record = Record(scheme, settings.read(config), written)
     parameters.attach(decoder, weights or parameters.fresh(decoder, scheme))
-    if isinstance(scheme, Encoding) and not scheme._keeps_rotation:
-        anatomy = anatomy.without_rotation()
-    if not scheme._changes_nothing(anatomy.rope):
-        tables = {kind: rope.table for kind, rope in anatomy.ropes.items()}
+    if scheme.replaces_rope and not scheme.keeps_rope:
+        rotary = rotary.without_rotation()
+    if not scheme.is_identity(rotary.rope):
+        tables = {kind: rope.table for kind, rope in rotary.ropes.items()}
         if isinstance(scheme, Static):
-            tables[anatomy.scaled_type] = stock_table or scheme._table(anatomy.rope)
-        decoder.rotary_emb = Rotary(anatomy, tables)
+            tables[rotary.scaled_type] = stock_table or scheme.rope_table(rotary.rope)
+        decoder.rotary_emb = Rotary(rotary, tables)
         state.hooks.append(KeptCache(model))
         if isinstance(scheme, ByQuery):
-            hooks = routing.Router(decoder, scheme, anatomy)
+            hooks = routing.Router(decoder, scheme, rotary)
             state.hooks.append(decoder.register_forward_pre_hook(hooks.before, with_kwargs=True))
             state.hooks.append(decoder.register_forward_hook(hooks.after, with_kwargs=True))
             state.implementation = config._attn_implementation
             config._attn_implementation_internal = routing.NAME
     if isinstance(scheme, ByQuery):
-        warning = routing.LengthWarning(config, scheme._target)
+        warning = routing.LengthWarning(config, scheme.target_length)
         state.hooks.append(decoder.rotary_emb.register_forward_pre_hook(warning, with_kwargs=True))
     settings.write(config, written, state.record)
 

@@ -11,6 +11,7 @@ from accelerate.utils import gather_object, parse_flag_from_env
 from transformers import AttentionInterface
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.saving.folders import load
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -62,7 +63,7 @@ class Placement:
         if device_map is not None:
             device_map = checks.known_name(device_map, _DEVICE_MAPS, "device map")
             if device is not None or processes.count > 1:
-                raise ValueError("A device map goes with neither a device nor several processes")
+                raise InputError("A device map goes with neither a device nor several processes")
         if attn_implementation is not None and "/" not in attn_implementation:
             known = ["eager", *(n for n in AttentionInterface() if not n.startswith("hf_posenc"))]
             attn_implementation = checks.known_name(attn_implementation, known, "attention")
@@ -101,7 +102,7 @@ def _device(name: Any) -> torch.device:
         numbered = (f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))
         present += [accelerator.type, *numbered]
     if spelling not in present:
-        raise ValueError(f"There is no device {name!r} here. Choose from: {', '.join(present)}.")
+        raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(present)}.")
     return torch.device(spelling)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_posenc import __version__, checks
+from hf_posenc.errors import InputError
 
 FORMAT_VERSION = 1
 STATE = "progress"
@@ -41,7 +42,7 @@ class RunFolder:
         checks.writable_folder(self.path)
         held = [p for p in self.path.glob("*") if p != self.state and not p.name.startswith(".")]
         if held and not self._settings.exists():
-            raise ValueError(
+            raise InputError(
                 f"{self.path} already holds other files. Choose a new or empty folder."
             )
 
@@ -53,9 +54,9 @@ class RunFolder:
             self.state.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout as error:
-            raise ValueError(f"Another run is writing to {self.path}") from error
+            raise InputError(f"Another run is writing to {self.path}") from error
         except OSError as error:
-            raise ValueError(f"Cannot write to {self.path}: {error.strerror}") from error
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}") from error
         try:
             if not any(self.state.glob("*.jsonl")):
                 # A run that failed before any work does not bind the folder.
@@ -72,7 +73,7 @@ class RunFolder:
             checks.format_version(stored, FORMAT_VERSION, str(self._settings))
         for key, value in json.loads(json.dumps({"the release": __version__} | settings)).items():
             if stored.setdefault(key, value) != value:
-                raise ValueError(
+                raise InputError(
                     f"{self.path} holds a run with other settings: {key} was "
                     f"{str(stored[key])[:200]}, and is now {str(value)[:200]}. "
                     "Choose a new folder."
@@ -98,6 +99,6 @@ class RunFolder:
 def free_name(parent: Path, stem: str) -> Path:
     """Return the first of ``stem-1``, ``stem-2``, ... that is not in use."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ValueError("Several processes need one folder to share. Give --out.")
+        raise InputError("Several processes need one folder to share. Give `out`.")
     names = (parent / f"{stem}-{number}" for number in itertools.count(1))
     return next(name for name in names if not name.exists())

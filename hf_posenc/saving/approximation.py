@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from hf_posenc import text
-from hf_posenc.patching.api import anatomy_of, describe, patch
-from hf_posenc.patching.reader import Reader
+from hf_posenc.forward.prefix_cache import PrefixCache
+from hf_posenc.patching.api import describe, patch, rotary_info_of
 from hf_posenc.schemes.banded import Banded, DynamicYarn
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.longrope import LongRope, LongRopeFactors
@@ -26,8 +26,8 @@ def nearest_stock(scheme: Scheme, rope: Rope) -> Scheme:
     if isinstance(scheme, LongRopeFactors):
         factors, magnitude = scheme.long_factor, scheme.attention_factor
     elif isinstance(scheme, Banded):
-        table = scheme._band_table(rope, scheme._scale)
-        factors, magnitude = (rope.table.frequencies / table.frequencies).tolist(), 1.0
+        table = scheme._band_table(rope, scheme.scaling_factor)
+        factors, magnitude = (rope.table.inv_freq / table.inv_freq).tolist(), 1.0
     else:
         return Yarn(**size)  # type: ignore[arg-type]
     return LongRope(**size, long_factor=factors, attention_factor=magnitude)  # type: ignore[arg-type]
@@ -37,14 +37,14 @@ def approximate_in_place(model: Any, tokenizer: Any) -> dict[str, Any]:
     """Switch a model to the nearest stock scheme, and measure both on the built-in text."""
     ours = describe(model)
     assert ours is not None
-    tokens = tokenizer.encode(text.built_in()[0], verbose=False)[: ours._target]
+    tokens = tokenizer.encode(text.built_in()[0], verbose=False)[: ours.target_length]
     ids, scored = torch.tensor(tokens, dtype=torch.int32), min(SCORED, len(tokens) // 4)
 
     def logits() -> torch.Tensor:
-        return torch.cat(list(Reader(model).read(ids[:-1], scored)))
+        return torch.cat(list(PrefixCache(model).read(ids[:-1], scored)))
 
     before = logits()
-    stock = nearest_stock(ours, anatomy_of(model).with_window(ours.original_length).rope)
+    stock = nearest_stock(ours, rotary_info_of(model).with_window(ours.original_length).rope)
     patch(model, stock)
     after, targets = logits(), ids[-scored:].long()
     losses = [float(torch.nn.functional.cross_entropy(x, targets)) for x in (before, after)]

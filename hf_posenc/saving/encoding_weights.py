@@ -12,9 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.patching import parameters
-from hf_posenc.patching.anatomy import find_decoder
 from hf_posenc.patching.api import describe
+from hf_posenc.patching.rotary_info import find_decoder
 
 NAME = "hf_posenc.safetensors"
 _WHOLE = "model.safetensors"
@@ -51,4 +52,4 @@ def read(model: Any, find: Find, *, adapter: bool) -> None:
                 if name in left and (stored := file.get_tensor(key)).shape == left[name].shape:
                     left.pop(name).copy_(stored)
     if left:
-        raise ValueError(f"it lacks its encoding's {next(iter(left))}, or has it in another shape")
+        raise InputError(f"it lacks its encoding's {next(iter(left))}, or has it in another shape")

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.patching import settings
-from hf_posenc.patching.anatomy import find_decoder
 from hf_posenc.patching.api import describe, original_config, record_of, restore, saved_scheme
+from hf_posenc.patching.rotary_info import find_decoder
 from hf_posenc.saving import runtimes
 from hf_posenc.saving.approximation import approximate_in_place
 from hf_posenc.saving.folders import as_tokenizer
-from hf_posenc.schemes.encoding import Encoding
 
 TOLERANCE = 1e-3
 _PROBE_TOKENS = 48
@@ -39,9 +39,9 @@ def export(
     path = check_export(model, out, checks.flag(approximate, "approximate"))
     source: Any = model
     if getattr(source, "hf_quantizer", None) or any(p.is_meta for p in model.parameters()):
-        raise ValueError("Export needs every weight in memory and unquantized. Load it so first.")
+        raise InputError("Export needs every weight in memory and unquantized. Load it so first.")
     if tokenizer is None and not source.name_or_path:
-        raise ValueError("This model was not loaded by name, so pass its tokenizer too")
+        raise InputError("This model was not loaded by name, so pass its tokenizer too")
     tokenizer = copy.deepcopy(as_tokenizer(source.name_or_path if tokenizer is None else tokenizer))
 
     dtype = min((p.dtype for p in model.parameters() if p.ndim > 1), key=lambda d: d.itemsize)
@@ -55,7 +55,7 @@ def export(
         twin = twin.merge_and_unload()
         error = _checked(merged := _probe(twin, length), expected, "Merging the adapter")
     elif getattr(twin, "peft_config", None):
-        raise ValueError("Export takes an adapter as a PeftModel, which hf_posenc.load returns")
+        raise InputError("Export takes an adapter as a PeftModel, which hf_posenc.load returns")
     if record is not None:
         tokenizer.model_max_length = length
         if twin.generation_config.max_length == original_config(model).max_position_embeddings:
@@ -106,21 +106,21 @@ def check_export(model: nn.Module, folder: checks.PathLike, approximate: bool) -
     find_decoder(model)
     path, record = checks.writable_folder(folder), record_of(model)
     if held := sorted(file.name for file in path.glob("[!.]*")):
-        raise ValueError(
+        raise InputError(
             f"{folder} already holds files, such as {held[0]}. Choose a new or empty folder."
         )
     for scheme in (saved_scheme(model), describe(model)):
-        if isinstance(scheme, Encoding):
-            raise ValueError(
+        if scheme and scheme.replaces_rope:
+            raise InputError(
                 f"No stock runtime runs this family with {scheme.name}, or with anything near it. "
                 "Keep the plugin, with hf_posenc.save and hf_posenc.load."
             )
     if record is not None and record.needs_plugin and not approximate:
         starts = " with start_tokens" * bool(getattr(record.scheme, "start_tokens", 0))
-        raise ValueError(
+        raise InputError(
             f"No stock runtime has {record.scheme.name}{starts}, which treats some positions "
             "unlike others. Use a static method such as yarn, best after `hf-posenc train`; or "
-            "allow the nearest stock scheme with --approximate; or keep the plugin, with "
+            "allow the nearest stock scheme with approximate=True; or keep the plugin, with "
             "hf_posenc.save."
         )
     return path
@@ -156,7 +156,7 @@ def _probe(model: Any, length: int) -> Tensor:
 
 def _checked(found: Tensor, expected: Tensor, step: str) -> float:
     if not (error := float((found - expected).abs().max())) <= TOLERANCE:
-        raise ValueError(f"{step} changes the logits by {error:.2g}, so nothing was exported")
+        raise InputError(f"{step} changes the logits by {error:.2g}, so nothing was exported")
     return error
 
 

@@ -13,10 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, extract_commit_hash, find_adapter_config_file
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.patching import settings
 from hf_posenc.patching.api import original_config, restore
 from hf_posenc.saving import encoding_weights, sidecar
-from hf_posenc.schemes.encoding import Encoding
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _ROPE_KEYWORDS = {
@@ -34,15 +34,15 @@ def save(model: nn.Module, folder: checks.PathLike) -> None:
     Like ``save_pretrained``, this replaces an earlier save of the same kind in ``folder``.
     """
     if not hasattr(model, "save_pretrained"):
-        raise ValueError(f"Expected a loaded transformers model; got {type(model).__name__}")
+        raise InputError(f"Expected a loaded transformers model; got {type(model).__name__}")
     path, adapter = Path(folder).expanduser(), bool(getattr(model, "peft_config", None))
     if (path / ("config.json" if adapter else "adapter_config.json")).exists():
         held = "a full model" if adapter else "an adapter"
-        raise ValueError(f"{folder} holds {held}, and the two cannot share a folder")
+        raise InputError(f"{folder} holds {held}, and the two cannot share a folder")
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ValueError(f"Cannot make the folder {folder}: {error.strerror}") from error
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}") from error
     with settings.quiet():
         model.save_pretrained(path)  # type: ignore[operator]
     if adapter:
@@ -78,7 +78,7 @@ def load_tokenizer(name: checks.PathLike) -> Any:
         with settings.quiet():
             tokenizer = AutoTokenizer.from_pretrained(source)
         if not tokenizer.encode("a", add_special_tokens=False):
-            raise ValueError("it has no tokenizer files. Add them with tokenizer.save_pretrained.")
+            raise InputError("it has no tokenizer files. Add them with tokenizer.save_pretrained.")
         return tokenizer
 
 
@@ -87,7 +87,7 @@ def as_tokenizer(given: Any) -> Any:
     if isinstance(given, str | os.PathLike):
         return load_tokenizer(given)
     if not hasattr(given, "encode"):
-        raise ValueError(f"Expected a tokenizer; got {type(given).__name__}")
+        raise InputError(f"Expected a tokenizer; got {type(given).__name__}")
     return given
 
 
@@ -102,12 +102,12 @@ def hub_commit(name: str) -> str | None:
 def _explained(name: Any, what: str = "") -> Iterator[str]:
     """Yield the name as transformers takes it, and make its many errors one ``ValueError``."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
-        raise ValueError(f"Expected a hub id or a folder; got {name!r}")
+        raise InputError(f"Expected a hub id or a folder; got {name!r}")
     source = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
     if Path(source).is_file():
-        raise ValueError(f"{name} is a file. Give the folder that holds the model.")
+        raise InputError(f"{name} is a file. Give the folder that holds the model.")
     if source.startswith((".", os.sep)) and not Path(source).exists():
-        raise ValueError(f"There is no folder {name}")
+        raise InputError(f"There is no folder {name}")
     try:
         yield source
     except (ImportError, OSError, SafetensorError, ValueError) as error:
@@ -115,7 +115,7 @@ def _explained(name: Any, what: str = "") -> Iterator[str]:
         if isinstance(error, OSError) and not Path(source).exists():
             # Offline or behind a mirror, a mistyped name is reported as a failed connection.
             cause += " Check the name: no folder has it, so it was taken as a hub id."
-        raise ValueError(f"Cannot load {what}{name}: {cause}") from error
+        raise InputError(f"Cannot load {what}{name}: {cause}") from error
 
 
 def _hub(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _base_of(source: str, keywords: dict[str, Any]) -> str | None:
     if (path := find_adapter_config_file(source, **_hub(keywords))) is None:
         return None
     if not (base := checks.json_object(path).get("base_model_name_or_path")):
-        raise ValueError("its adapter_config.json does not name a base_model_name_or_path")
+        raise InputError("its adapter_config.json does not name a base_model_name_or_path")
     return str(base)
 
 
@@ -154,7 +154,7 @@ def _load(source: str, keywords: dict[str, Any], build: Callable[..., Any]) -> A
     with _explained(base, "its base ") as base_source:
         model = _load_full(base_source, own, build)
     if record and not settings.agree(record.original, settings.read(original_config(model))):
-        raise ValueError(f"it was saved on other rope settings than {base} has: {record.original}")
+        raise InputError(f"it was saved on other rope settings than {base} has: {record.original}")
     if path is not None:
         restore(model, record.scheme if record else None)
         encoding_weights.read(model, lambda n: _optional_file(source, n, keywords), adapter=True)
@@ -174,7 +174,7 @@ def _load_full(source: str, keywords: dict[str, Any], build: Callable[..., Any])
     overrides = set(keywords) & set(vars(config)) - {"dtype", "quantization_config"}
     config.update({key: keywords[key] for key in overrides})
     rest = {key: keywords[key] for key in keywords.keys() - overrides}
-    if isinstance(record.scheme, Encoding) and build is not _outline:
+    if record.scheme.replaces_rope and build is not _outline:
         build = _apart_from_encoding
     restore(model := build(source, config=config, **rest), record.scheme)
     encoding_weights.read(model, lambda name: _optional_file(source, name, keywords), adapter=False)
@@ -193,13 +193,13 @@ def _apart_from_encoding(source: str, **keywords: Any) -> Any:
             source, output_loading_info=True, **keywords
         )
     if report["missing_keys"]:
-        raise ValueError(f"it lacks the weight {min(report['missing_keys'])}")
+        raise InputError(f"it lacks the weight {min(report['missing_keys'])}")
     return model
 
 
 def _refuse_rope_keywords(keywords: dict[str, Any]) -> None:
     if clash := sorted(_ROPE_KEYWORDS & set(keywords)):
-        raise ValueError(
+        raise InputError(
             f"it stores its own scheme, which conflicts with {', '.join(clash)}. "
             "Load it as it is, and then patch it."
         )

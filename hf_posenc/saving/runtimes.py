@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from hf_posenc.patching.anatomy import FULL
+from hf_posenc.patching.rotary_info import FULL
 from hf_posenc.schemes.factor_file import longrope_magnitude
 
 _ORIGINAL = "original_max_position_embeddings"

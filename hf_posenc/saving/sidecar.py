@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.patching.api import record_of
 from hf_posenc.patching.settings import Record
 from hf_posenc.saving import encoding_weights
@@ -36,5 +37,5 @@ def read(path: checks.PathLike) -> Record | None:
     data = checks.json_object(path)
     checks.format_version(data, FORMAT_VERSION, str(path))
     if "record" not in data:
-        raise ValueError(f"{path} lacks its record")
+        raise InputError(f"{path} lacks its record")
     return None if data["record"] is None else Record.from_dict(data["record"])

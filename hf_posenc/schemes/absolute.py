@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.schemes.encoding import (
     POSITIONS,
     Inputs,
@@ -52,7 +53,7 @@ class Learned(OnEmbeddings):
     name = "learned"
 
     def _parameters(self, shape: Shape) -> dict[str, Tensor]:
-        return {POSITIONS: shape.normal(self._target, shape.width)}
+        return {POSITIONS: shape.normal(self.target_length, shape.width)}
 
     def _embed(self, inputs: Inputs) -> Tensor:
         return inputs.x + rows_at(inputs.weights[POSITIONS], inputs.p).to(inputs.x)
@@ -89,7 +90,7 @@ class ComplexOrder(OnEmbeddings):
 
     def _embed(self, inputs: Inputs) -> Tensor:
         if inputs.ids is None:
-            raise ValueError(
+            raise InputError(
                 "complex has frequencies for each word, so the decoder needs input_ids. It got "
                 "embeddings, from the caller or from a wrapper that also takes images."
             )

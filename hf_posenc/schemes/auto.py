@@ -19,13 +19,14 @@ class Auto(Scheme):
     """
 
     name = "auto"
-    _kind = REMAPPED
+    kind = REMAPPED
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
-        if self._scale > LARGEST_MEASURED_FACTOR:
+    def with_defaults(self, rope: Rope) -> Scheme:
+        if self.scaling_factor > LARGEST_MEASURED_FACTOR:
             warnings.warn(
                 f"auto has been measured up to {LARGEST_MEASURED_FACTOR} times a model's window, "
-                f"and this target is {self._scale:g} times. Check it with `hf-posenc eval`.",
+                f"and this target is {self.scaling_factor:g} times. "
+                "Check it with `hf-posenc eval`.",
                 stacklevel=2,
             )
         choice = SelfExtend(
@@ -34,4 +35,4 @@ class Auto(Scheme):
             original_length=self.original_length,
             origin=f"{self.origin}; chosen by auto",
         )
-        return choice._with_defaults(rope)
+        return choice.with_defaults(rope)

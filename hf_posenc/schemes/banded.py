@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from hf_posenc.schemes.longrope import LongRopeFactors
-from hf_posenc.schemes.rope import Rope, Table
+from hf_posenc.schemes.rope import Rope, RopeTable
 from hf_posenc.schemes.static import YarnRamp, ntk_divisors, yarn_magnitude
 from hf_posenc.schemes.views import NO_END, ByQuery, Rotation, View
 
@@ -20,9 +20,9 @@ from hf_posenc.schemes.views import NO_END, ByQuery, Rotation, View
 class Banded(ByQuery):
     """A scheme with one table for each band."""
 
-    _kind = "by position"
+    kind = "by position"
 
-    def _band_table(self, rope: Rope, scale: float) -> Table:
+    def _band_table(self, rope: Rope, scale: float) -> RopeTable:
         raise NotImplementedError
 
     def _inside(self, rope: Rope) -> Rotation | None:
@@ -31,9 +31,9 @@ class Banded(ByQuery):
     def _views(self, rope: Rope) -> list[View]:
         inside = self._inside(rope)
         views = [View(stop=rope.window, query=inside, key=inside)]
-        last = math.ceil(math.log2(self._scale))
+        last = math.ceil(math.log2(self.scaling_factor))
         for k in range(1, last + 1):
-            turn = Rotation(self._band_table(rope, min(2**k, self._scale)))
+            turn = Rotation(self._band_table(rope, min(2**k, self.scaling_factor)))
             stop = rope.window * 2**k if k < last else NO_END
             views.append(View(start=rope.window * 2 ** (k - 1), stop=stop, query=turn, key=turn))
         return views
@@ -49,8 +49,10 @@ class DynamicNtk(Banded):
 
     name = "dynamic-ntk"
 
-    def _band_table(self, rope: Rope, scale: float) -> Table:
-        return rope.scaled(ntk_divisors(rope, self._scale * scale - (self._scale - 1)))
+    def _band_table(self, rope: Rope, scale: float) -> RopeTable:
+        return rope.scaled(
+            ntk_divisors(rope, self.scaling_factor * scale - (self.scaling_factor - 1))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ class DynamicYarn(YarnRamp, Banded):
 
     name = "dynamic-yarn"
 
-    def _band_table(self, rope: Rope, scale: float) -> Table:
+    def _band_table(self, rope: Rope, scale: float) -> RopeTable:
         return rope.scaled(self._divisors(rope, scale), yarn_magnitude(scale))
 
 
@@ -81,7 +83,7 @@ class DynamicLongRope(LongRopeFactors, Banded):
         divisors = torch.tensor(self.short_factor, dtype=torch.float64, device="cpu")
         return Rotation(rope.scaled(divisors, self.short_attention_factor or 1))
 
-    def _band_table(self, rope: Rope, scale: float) -> Table:
-        divisors = 1 + (self._long - 1) * (scale - 1) / (self._scale - 1)
-        growth = ((self.attention_factor or 1) ** 2 - 1) * math.log(scale, self._scale)
+    def _band_table(self, rope: Rope, scale: float) -> RopeTable:
+        divisors = 1 + (self._long - 1) * (scale - 1) / (self.scaling_factor - 1)
+        growth = ((self.attention_factor or 1) ** 2 - 1) * math.log(scale, self.scaling_factor)
         return rope.scaled(divisors, math.sqrt(1 + growth), self.start_tokens or 0)

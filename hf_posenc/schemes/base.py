@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.lengths import parse_length
 from hf_posenc.schemes.rope import Rope
 
@@ -21,7 +22,10 @@ class Scheme:
     """
 
     name: ClassVar[str]
-    _kind: ClassVar[str]
+    kind: ClassVar[str]
+    is_static: ClassVar[bool] = False
+    replaces_rope: ClassVar[bool] = False
+    keeps_rope: ClassVar[bool] = True
 
     factor: float | None = None
     max_length: int | None = None
@@ -43,24 +47,24 @@ class Scheme:
         if value is not None or getattr(type(self), name) is not None:
             object.__setattr__(self, name, check(value, name, **bounds))
 
-    def _resolve(self, rope: Rope) -> "Scheme":
+    def resolve(self, rope: Rope) -> "Scheme":
         """Return the scheme with every value filled in for a model's rotary embedding."""
         window = self.original_length or rope.window
         if window < 2:
-            raise ValueError(f"The window must hold at least 2 tokens; got {window}")
+            raise InputError(f"The window must hold at least 2 tokens; got {window}")
         if self.max_length is not None:
             target = self.max_length
         elif self.factor is not None:
             target = parse_length(round(min(self.factor, 1e9) * window), "factor x window")
         else:
-            raise ValueError(f"{self.name} needs max_length or factor, such as max_length=8192")
+            raise InputError(f"{self.name} needs max_length or factor, such as max_length=8192")
         if self.factor is not None and abs(self.factor * window - target) > 0.5:
-            raise ValueError(
+            raise InputError(
                 f"factor={self.factor:g} and max_length={target} disagree: the window is "
                 f"{window}, so that length is a factor of {target / window:g}. Give only one."
             )
         if target < window:
-            raise ValueError(
+            raise InputError(
                 f"max_length={target} is below the model's window of {window}. If the model was "
                 "trained on less than its config says, give that as original_length."
             )
@@ -74,28 +78,28 @@ class Scheme:
         )
         if rope.prescaled and not self.origin:
             sized = sized._noting("on top of the checkpoint's own scaling")
-        return sized._with_defaults(dataclasses.replace(rope, window=window))
+        return sized.with_defaults(dataclasses.replace(rope, window=window))
 
-    def _with_defaults(self, rope: Rope) -> "Scheme":
+    def with_defaults(self, rope: Rope) -> "Scheme":
         """Fill in and check the settings that depend on the model. The target is known by now."""
         return self
 
     def _noting(self, note: str, **changes: Any) -> Self:
         return dataclasses.replace(self, origin=f"{self.origin}; {note}", **changes)
 
-    def _changes_nothing(self, rope: Rope) -> bool:
-        return self._scale == 1
+    def is_identity(self, rope: Rope) -> bool:
+        return self.scaling_factor == 1
 
     @property
-    def _has_target(self) -> bool:
+    def has_target(self) -> bool:
         return bool(self.factor or self.max_length)
 
     @property
-    def _scale(self) -> float:
+    def scaling_factor(self) -> float:
         assert self.factor is not None, "the scheme is not resolved"
         return self.factor
 
     @property
-    def _target(self) -> int:
+    def target_length(self) -> int:
         assert self.max_length is not None, "the scheme is not resolved"
         return self.max_length

@@ -42,7 +42,7 @@ class Xpos(OnScores):
     """
 
     name = "xpos"
-    _keeps_rotation = True
+    keeps_rope = True
 
     scale_base: float = 512.0
 

@@ -7,11 +7,12 @@ parameters of its own. A query is at position p, and a key at j.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_posenc.errors import InputError
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import Pairing, Rope
 from hf_posenc.schemes.views import ByQuery, View
@@ -30,7 +31,7 @@ class Shape:
     width: int
     layers: int
     heads: int
-    head_width: int
+    head_dim: int
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def normal(self, *size: int, deviation: float = 0.02) -> Tensor:
@@ -94,16 +95,17 @@ class Block:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding(ByQuery):
-    """A scheme that takes RoPE out of every layer, unless it ``_keeps_rotation``."""
+    """A scheme that takes RoPE out of every layer, unless it ``keeps_rope``."""
 
-    _kind = IN_PLACE
-    _keeps_rotation: ClassVar[bool] = False
+    kind = IN_PLACE
+    replaces_rope = True
+    keeps_rope = False
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
+    def with_defaults(self, rope: Rope) -> Scheme:
         note = "in place of RoPE, so the model must be trained with it"
         return self if note in self.origin else self._noting(note)
 
-    def _changes_nothing(self, rope: Rope) -> bool:
+    def is_identity(self, rope: Rope) -> bool:
         return False
 
     def _views(self, rope: Rope) -> list[View]:
@@ -159,7 +161,7 @@ def sinusoid(positions: Tensor, width: int) -> Tensor:
 def rows_at(table: Tensor, positions: Tensor) -> Tensor:
     """Look positions up in a table that has a row for each."""
     if (needed := int(positions.max()) + 1) > len(table):
-        raise ValueError(
+        raise InputError(
             f"The input has reached {needed} tokens, and the table of positions holds "
             f"{len(table)}. Patch the model with the same method and a larger max_length."
         )

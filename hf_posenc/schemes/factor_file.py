@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.lengths import parse_length
 from hf_posenc.schemes.rope import Rope
 
@@ -29,28 +30,28 @@ def read_factors(path: checks.PathLike, rope: Rope, window: int | None) -> dict[
             known = ["format_version", *REQUIRED, *OPTIONAL, "rotary", "search"]
             if key not in known:
                 meant = checks.known_name(key, known, f"key in {path}:")
-                raise ValueError(f"In {path}, write the key {key!r} as {meant!r}")
+                raise InputError(f"In {path}, write the key {key!r} as {meant!r}")
     else:
         data = _from_config(data, path, rope)
     if missing := [key for key in (*REQUIRED, "rotary") if data.get(key) is None]:
-        raise ValueError(f"{path} lacks {', '.join(missing)}")
+        raise InputError(f"{path} lacks {', '.join(missing)}")
     options = {key: data[key] for key in (*REQUIRED, *OPTIONAL) if data.get(key) is not None}
     for key in ("max_length", "original_length"):
         options[key] = parse_length(options[key], f"{key} in {path}")
 
     shape = data["rotary"]
     if not isinstance(shape, dict):
-        raise ValueError(f"rotary in {path} must be an object with width, base and window")
+        raise InputError(f"rotary in {path} must be an object with width, base and window")
     ours = rotary_shape(rope)
     for key, found in ours.items():
         wanted = checks.number(shape.get(key), f"rotary.{key} in {path}")
         if not math.isclose(wanted, found) and not (key == "window" and window):
-            raise ValueError(
+            raise InputError(
                 f"{path} does not fit this model: it was made for a rotary {key} of "
                 f"{wanted:.10g}, and the model's is {found:.10g}"
             )
     if window not in (None, options["original_length"]):
-        raise ValueError(
+        raise InputError(
             f"{path} was made for original_length={options['original_length']}, not {window}"
         )
     return options
@@ -64,12 +65,12 @@ def rotary_shape(rope: Rope) -> dict[str, float]:
 def _from_config(config: dict[str, Any], path: checks.PathLike, rope: Rope) -> dict[str, Any]:
     settings = config.get("rope_parameters") or config.get("rope_scaling")
     if not isinstance(settings, dict) or not isinstance(settings.get("long_factor"), list):
-        raise ValueError(
+        raise InputError(
             f"{path} is neither a factor file (it has no format_version) nor a model config "
             "with LongRoPE factors"
         )
     if rope.prescaled:
-        raise ValueError(
+        raise InputError(
             f"The factors in {path} divide plain frequencies, and this model already scales its own"
         )
     key = "original_max_position_embeddings"

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.factor_file import longrope_magnitude, read_factors
-from hf_posenc.schemes.rope import Rope, Table
+from hf_posenc.schemes.rope import Rope, RopeTable
 from hf_posenc.schemes.static import Static, yarn_ramp
 
 
@@ -20,7 +21,7 @@ def divisor_list(values: Any, name: str) -> tuple[float, ...]:
     """Check a list of divisors."""
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str | dict) or not isinstance(values, Iterable):
-        raise ValueError(f"{name} must be a list of numbers; got {values!r}")
+        raise InputError(f"{name} must be a list of numbers; got {values!r}")
     return tuple(checks.number(value, f"each entry of {name}") for value in values)
 
 
@@ -44,49 +45,49 @@ class LongRopeFactors(Scheme):
         self._clean("start_tokens", checks.whole, at_least=0)
         if self.factors is not None and not isinstance(self.factors, str):
             if not hasattr(self.factors, "__fspath__"):
-                raise ValueError("factors is the path of a file. Give a list as long_factor.")
+                raise InputError("factors is the path of a file. Give a list as long_factor.")
             object.__setattr__(self, "factors", str(self.factors))
         if self.factors is not None and (self.long_factor or self.short_factor):
-            raise ValueError("Give either a factors file or lists of factors, not both")
+            raise InputError("Give either a factors file or lists of factors, not both")
 
-    def _resolve(self, rope: Rope) -> Scheme:
+    def resolve(self, rope: Rope) -> Scheme:
         if self.factors is None:
-            return super()._resolve(rope)
+            return super().resolve(rope)
         stored = read_factors(self.factors, rope, self.original_length)
         if self.max_length not in (None, stored["max_length"]):
-            raise ValueError(
+            raise InputError(
                 f"{self.factors} holds factors for max_length={stored['max_length']}, "
                 f"not {self.max_length}"
             )
         overrides = ("attention_factor", "short_attention_factor", "start_tokens")
         stored |= {key: getattr(self, key) for key in overrides if getattr(self, key) is not None}
         origin = f"window, target and factors from {Path(self.factors).name}"
-        return replace(self, **stored, factors=None, origin=origin)._resolve(rope)
+        return replace(self, **stored, factors=None, origin=origin).resolve(rope)
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
+    def with_defaults(self, rope: Rope) -> Scheme:
         for option in ("long_factor", "short_factor"):
             values = getattr(self, option)
             if values is not None and len(values) != rope.width // 2:
-                raise ValueError(
+                raise InputError(
                     f"{option} has {len(values)} entries, and this model has "
                     f"{rope.width // 2} rotary pairs"
                 )
-        magnitude = self.attention_factor or longrope_magnitude(self._scale, rope.window)
+        magnitude = self.attention_factor or longrope_magnitude(self.scaling_factor, rope.window)
         scheme = replace(self, attention_factor=magnitude, start_tokens=self.start_tokens or 0)
         if self.long_factor is not None:
             return scheme
-        if self._scale > 1:
+        if self.scaling_factor > 1:
             warnings.warn(
                 f"{self.name} was given no factors, so it uses the starting point of the "
                 "LongRoPE search. Searched factors do better: pass them as factors=FILE.",
                 stacklevel=2,
             )
-        start = 1 + (1 - yarn_ramp(rope)) * (self._scale - 1)
+        start = 1 + (1 - yarn_ramp(rope)) * (self.scaling_factor - 1)
         return scheme._noting("factors not searched", long_factor=start.tolist())
 
     @property
-    def _has_target(self) -> bool:
-        return self.factors is not None or super()._has_target
+    def has_target(self) -> bool:
+        return self.factors is not None or super().has_target
 
     @property
     def _long(self) -> Tensor:
@@ -104,5 +105,5 @@ class LongRope(LongRopeFactors, Static):
 
     name = "longrope"
 
-    def _table(self, rope: Rope) -> Table:
+    def rope_table(self, rope: Rope) -> RopeTable:
         return rope.scaled(self._long, self.attention_factor or 1, self.start_tokens or 0)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.schemes import (
     absolute,
     auto,
@@ -43,11 +44,11 @@ def build(method: str | Scheme, options: dict[str, Any]) -> Scheme | None:
     """Return the scheme that a name and keywords stand for, or None for ``none``."""
     if isinstance(method, Scheme):
         if not hasattr(kind := type(method), "name"):
-            raise ValueError(f"{kind.__name__} is no method. Give one such as Yarn(factor=4).")
+            raise InputError(f"{kind.__name__} is no method. Give one such as Yarn(factor=4).")
     elif (name := method_name(method)) != NONE:
         kind = SCHEMES[name]
     elif extra := set(options) - {"factor", "max_length"}:
-        raise ValueError(f"The method none takes no options; got {', '.join(sorted(extra))}")
+        raise InputError(f"The method none takes no options; got {', '.join(sorted(extra))}")
     else:
         return None
     names = option_names(kind)
@@ -67,9 +68,9 @@ def to_dict(scheme: Scheme) -> dict[str, Any]:
 def from_dict(data: Any) -> Scheme:
     """Return the scheme that ``to_dict`` stored."""
     if not isinstance(data, dict) or "method" not in data:
-        raise ValueError("The stored scheme has no method")
+        raise InputError("The stored scheme has no method")
     options = {key: value for key, value in data.items() if key not in ("method", "origin")}
     scheme = build(data["method"], options)
     if scheme is None:
-        raise ValueError("A stored scheme cannot be none")
+        raise InputError("A stored scheme cannot be none")
     return dataclasses.replace(scheme, origin=str(data.get("origin", "")))

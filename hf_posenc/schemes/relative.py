@@ -33,11 +33,11 @@ class Bounded(OnScores):
         super().__post_init__()
         self._clean("max_distance", parse_length)
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
+    def with_defaults(self, rope: Rope) -> Scheme:
         reach = self.max_distance or max(rope.window // 4, self._least_reach)
-        least, most = self._least_reach, max(self._target, _MOST_BUCKETS)
+        least, most = self._least_reach, max(self.target_length, _MOST_BUCKETS)
         checks.whole(reach, "max_distance", at_least=least, at_most=most)
-        return replace(super()._with_defaults(rope), max_distance=reach)  # type: ignore[call-arg]
+        return replace(super().with_defaults(rope), max_distance=reach)  # type: ignore[call-arg]
 
     @property
     def _least_reach(self) -> int:
@@ -63,7 +63,7 @@ class Shaw(Bounded):
     name = "shaw"
 
     def _parameters(self, shape: Shape) -> dict[str, Tensor]:
-        size = self._reach + 1, shape.head_width
+        size = self._reach + 1, shape.head_dim
         return shape.per_layer("keys", *size) | shape.per_layer("values", *size)
 
     def _scores(self, block: Block) -> Tensor:
@@ -88,7 +88,7 @@ class TransformerXl(OnScores):
     name = "transformer-xl"
 
     def _parameters(self, shape: Shape) -> dict[str, Tensor]:
-        heads = shape.heads, shape.head_width
+        heads = shape.heads, shape.head_dim
         biases = {name: shape.normal(*heads) for name in ("u", "v")}
         return biases | shape.per_layer("keys", *heads, shape.width // 2 * 2)
 
@@ -155,9 +155,9 @@ class Tupe(T5):
     name = "tupe"
 
     def _parameters(self, shape: Shape) -> dict[str, Tensor]:
-        size = shape.heads, shape.head_width, shape.width
+        size = shape.heads, shape.head_dim, shape.width
         return super()._parameters(shape) | {
-            POSITIONS: shape.normal(self._target, shape.width),
+            POSITIONS: shape.normal(self.target_length, shape.width),
             "queries": shape.normal(*size),
             "keys": shape.normal(*size),
             "first": shape.normal(shape.heads),
@@ -190,7 +190,7 @@ class Deberta(Bounded):
     name = "deberta"
 
     def _parameters(self, shape: Shape) -> dict[str, Tensor]:
-        size = shape.heads, shape.head_width, shape.width
+        size = shape.heads, shape.head_dim, shape.width
         table = {"distances": shape.normal(2 * self._reach, shape.width, deviation=1)}
         return table | shape.per_layer("queries", *size) | shape.per_layer("keys", *size)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.lengths import parse_length
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import Rope
@@ -20,7 +21,7 @@ REMAPPED = "remapped distance"
 
 def _inside_window(value: int, name: str, rope: Rope) -> int:
     if value >= rope.window:
-        raise ValueError(f"{name}={value} must be below the window of {rope.window}")
+        raise InputError(f"{name}={value} must be below the window of {rope.window}")
     return value
 
 
@@ -28,7 +29,7 @@ def _inside_window(value: int, name: str, rope: Rope) -> int:
 class NearFar(ByQuery):
     """A scheme that keeps distances below ``neighbors`` exact, by default half of the window."""
 
-    _kind = REMAPPED
+    kind = REMAPPED
 
     neighbors: int | None = None
 
@@ -36,7 +37,7 @@ class NearFar(ByQuery):
         super().__post_init__()
         self._clean("neighbors", parse_length)
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
+    def with_defaults(self, rope: Rope) -> Scheme:
         neighbors = _inside_window(self.neighbors or rope.window // 2, "neighbors", rope)
         return replace(self, neighbors=neighbors)
 
@@ -83,16 +84,16 @@ class SelfExtend(NearFar):
         super().__post_init__()
         self._clean("group_size", checks.whole)
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
-        scheme = super()._with_defaults(rope)
+    def with_defaults(self, rope: Rope) -> Scheme:
+        scheme = super().with_defaults(rope)
         assert isinstance(scheme, SelfExtend)
-        far, room = self._target - scheme._near, rope.window - scheme._near
+        far, room = self.target_length - scheme._near, rope.window - scheme._near
         wanted = 0.75 * rope.window - scheme._near
         group = self.group_size or math.ceil(far / (wanted if wanted > 0 else room / 2))
         if far > room * group:
-            raise ValueError(
+            raise InputError(
                 f"group_size={group} with neighbors={scheme._near} reaches "
-                f"{room * group + scheme._near} tokens, short of max_length={self._target}. "
+                f"{room * group + scheme._near} tokens, short of max_length={self.target_length}. "
                 f"Use a group_size of at least {math.ceil(far / room)}."
             )
         return replace(scheme, group_size=group)
@@ -137,7 +138,7 @@ class DualChunk(ByQuery):
     """
 
     name = "dca"
-    _kind = REMAPPED
+    kind = REMAPPED
 
     chunk_size: int | None = None
 
@@ -145,7 +146,7 @@ class DualChunk(ByQuery):
         super().__post_init__()
         self._clean("chunk_size", parse_length)
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
+    def with_defaults(self, rope: Rope) -> Scheme:
         size = _inside_window(self.chunk_size or rope.window * 3 // 4, "chunk_size", rope)
         return replace(self, chunk_size=size)
 

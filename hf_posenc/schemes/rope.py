@@ -19,24 +19,24 @@ def spread(values: Tensor, pairing: Pairing) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class RopeTable:
     """Angles per position for each pair, ``[d/2]`` in fp32, and a magnitude on cos and sin.
 
-    Positions below ``start_tokens`` turn at ``start_frequencies`` instead.
+    Positions below ``start_tokens`` turn at ``start_inv_freq`` instead.
     """
 
-    frequencies: Tensor
-    magnitude: float = 1.0
+    inv_freq: Tensor
+    attention_factor: float = 1.0
     start_tokens: int = 0
-    start_frequencies: Tensor | None = None
+    start_inv_freq: Tensor | None = None
 
     def angles(self, positions: Tensor) -> Tensor:
         """Map positions ``[...]`` to angles ``[..., d/2]``, with the arithmetic of transformers."""
         positions = positions[..., None].float()
-        angles = positions * self.frequencies.to(positions.device)
-        if self.start_frequencies is None:
+        angles = positions * self.inv_freq.to(positions.device)
+        if self.start_inv_freq is None:
             return angles
-        unscaled = positions * self.start_frequencies.to(positions.device)
+        unscaled = positions * self.start_inv_freq.to(positions.device)
         return torch.where(positions < self.start_tokens, unscaled, angles)
 
 
@@ -47,7 +47,7 @@ class Rope:
     ``prescaled`` says that the table is not the plain ``base ** (-2i/d)``, as in Llama 3.1.
     """
 
-    table: Table
+    table: RopeTable
     base: float
     window: int
     prescaled: bool = False
@@ -55,7 +55,7 @@ class Rope:
     @property
     def width(self) -> int:
         """The number of rotated dimensions in a head, d."""
-        return 2 * len(self.table.frequencies)
+        return 2 * len(self.table.inv_freq)
 
     @property
     def pairs(self) -> Tensor:
@@ -65,14 +65,14 @@ class Rope:
     @property
     def turns(self) -> Tensor:
         """How often each pair goes round inside the window."""
-        return self.table.frequencies.double() * self.window / math.tau
+        return self.table.inv_freq.double() * self.window / math.tau
 
     @property
     def own_divisors(self) -> Tensor:
         """What the checkpoint itself divides the plain frequencies by."""
         if not self.prescaled:
             return torch.ones_like(self.pairs)
-        return self.base ** (-2 * self.pairs / self.width) / self.table.frequencies.double()
+        return self.base ** (-2 * self.pairs / self.width) / self.table.inv_freq.double()
 
     def pair_making(self, turns: float) -> float:
         """Return the fractional index of the pair that makes ``turns`` turns in the window."""
@@ -87,12 +87,12 @@ class Rope:
         low, high = acts_as[right - 1 : right + 1].tolist()
         return float(right - 1 + (plain - low) / (high - low))
 
-    def scaled(self, divisors: Tensor, magnitude: float = 1.0, start_tokens: int = 0) -> Table:
+    def scaled(self, divisors: Tensor, magnitude: float = 1.0, start_tokens: int = 0) -> RopeTable:
         """Return the table with each frequency divided, and the magnitude multiplied."""
         own = self.table
-        return Table(
-            (own.frequencies.double() / divisors).float(),
-            own.magnitude * magnitude,
+        return RopeTable(
+            (own.inv_freq.double() / divisors).float(),
+            own.attention_factor * magnitude,
             start_tokens,
-            own.frequencies if start_tokens else None,
+            own.inv_freq if start_tokens else None,
         )

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from hf_posenc.errors import InputError
 from hf_posenc.lengths import parse_length
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
@@ -19,7 +20,7 @@ def listed(values: Any, what: str) -> list[Any]:
         values = [v for v in re.split(r",(?![0-9]{3}\b(?!%))", values) if v.strip()]
     values = list(values) if isinstance(values, Iterable) else [values]
     if not values:
-        raise ValueError(f"{what} is empty")
+        raise InputError(f"{what} is empty")
     return values
 
 
@@ -63,7 +64,7 @@ def sized(scheme: Scheme, max_length: int | None, original_length: int | None) -
     """Give a scheme the run's target and window, unless it brings its own."""
     return dataclasses.replace(
         scheme,
-        max_length=scheme.max_length if scheme._has_target else max_length,
+        max_length=scheme.max_length if scheme.has_target else max_length,
         original_length=scheme.original_length or original_length,
     )
 
@@ -74,7 +75,7 @@ def with_lengths(scheme: Scheme, max_length: Any, original_length: Any) -> Schem
         if value is None:
             continue
         if (own := getattr(scheme, key)) not in (None, length := parse_length(value, key)):
-            raise ValueError(f"{key} is given twice, as {length} and as {own}. Give only one.")
+            raise InputError(f"{key} is given twice, as {length} and as {own}. Give only one.")
         scheme = dataclasses.replace(scheme, **{key: length})  # type: ignore[arg-type]
     return scheme
 
@@ -86,7 +87,7 @@ def choose_scheme(method: str | None, max_length: Any, original_length: Any) -> 
         return None
     scheme = registry.build(*parse_spec(method or "auto"))
     if scheme is None and not unsized:
-        raise ValueError("The method none extends nothing, so it takes no length")
+        raise InputError("The method none extends nothing, so it takes no length")
     return scheme and with_lengths(scheme, max_length, original_length)
 
 
@@ -101,9 +102,9 @@ def scheme_to_export(
         return scheme
     for key in ("max_length", "original_length"):
         if getattr(scheme, key) not in (None, getattr(own, key)):
-            raise ValueError(
+            raise InputError(
                 f"The model was saved with {own.name} from {own.original_length} to "
                 f"{own.max_length} tokens. Leave the lengths out, or to replace that scheme, give "
-                "--method."
+                "`method`."
             )
     return None

@@ -12,27 +12,29 @@ import torch
 from torch import Tensor
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.rope import Rope, Table
+from hf_posenc.schemes.rope import Rope, RopeTable
 
 
 @dataclass(frozen=True, kw_only=True)
 class Static(Scheme):
     """A scheme that changes the rotary table alone."""
 
-    _kind = "static frequencies"
+    kind = "static frequencies"
+    is_static = True
 
-    def _table(self, rope: Rope) -> Table:
+    def rope_table(self, rope: Rope) -> RopeTable:
         raise NotImplementedError
 
-    def _stock_settings(self, rope: Rope) -> dict[str, Any] | None:
+    def rope_parameters(self, rope: Rope) -> dict[str, Any] | None:
         """Return the ``rope_parameters`` under which transformers has this method, if any."""
         return None
 
-    def _changes_nothing(self, rope: Rope) -> bool:
-        table = self._table(rope)
-        same = torch.equal(table.frequencies, rope.table.frequencies)
-        return same and table.magnitude == rope.table.magnitude
+    def is_identity(self, rope: Rope) -> bool:
+        table = self.rope_table(rope)
+        same = torch.equal(table.inv_freq, rope.table.inv_freq)
+        return same and table.attention_factor == rope.table.attention_factor
 
 
 def blend(kept: Tensor, scale: float) -> Tensor:
@@ -64,7 +66,7 @@ def check_ramp(scheme: Scheme, low: str, high: str) -> None:
     scheme._clean(low, checks.number)
     scheme._clean(high, checks.number)
     if getattr(scheme, low) >= getattr(scheme, high):
-        raise ValueError(
+        raise InputError(
             f"{low}={getattr(scheme, low):g} must be below {high}={getattr(scheme, high):g}"
         )
 
@@ -78,11 +80,11 @@ class Linear(Static):
 
     name = "linear"
 
-    def _table(self, rope: Rope) -> Table:
-        return rope.scaled(torch.full_like(rope.pairs, self._scale))
+    def rope_table(self, rope: Rope) -> RopeTable:
+        return rope.scaled(torch.full_like(rope.pairs, self.scaling_factor))
 
-    def _stock_settings(self, rope: Rope) -> dict[str, Any]:
-        return {"rope_type": "linear", "factor": self._scale}
+    def rope_parameters(self, rope: Rope) -> dict[str, Any]:
+        return {"rope_type": "linear", "factor": self.scaling_factor}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,12 +97,12 @@ class Ntk(Static):
 
     name = "ntk"
 
-    def _table(self, rope: Rope) -> Table:
-        return rope.scaled(ntk_divisors(rope, self._scale))
+    def rope_table(self, rope: Rope) -> RopeTable:
+        return rope.scaled(ntk_divisors(rope, self.scaling_factor))
 
-    def _stock_settings(self, rope: Rope) -> dict[str, Any]:
+    def rope_parameters(self, rope: Rope) -> dict[str, Any]:
         power = rope.width / max(rope.width - 2, 1)
-        return {"rope_type": "default", "rope_theta": rope.base * self._scale**power}
+        return {"rope_type": "default", "rope_theta": rope.base * self.scaling_factor**power}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,14 +113,16 @@ class _ByTurns(Static):
     def _ramp(self) -> tuple[float, float]:
         raise NotImplementedError
 
-    def _table(self, rope: Rope) -> Table:
+    def rope_table(self, rope: Rope) -> RopeTable:
         low, high = self._ramp
-        return rope.scaled(blend(((rope.turns - low) / (high - low)).clamp(0, 1), self._scale))
+        return rope.scaled(
+            blend(((rope.turns - low) / (high - low)).clamp(0, 1), self.scaling_factor)
+        )
 
-    def _stock_settings(self, rope: Rope) -> dict[str, Any]:
+    def rope_parameters(self, rope: Rope) -> dict[str, Any]:
         return {
             "rope_type": "llama3",
-            "factor": self._scale,
+            "factor": self.scaling_factor,
             "low_freq_factor": self._ramp[0],
             "high_freq_factor": self._ramp[1],
             "original_max_position_embeddings": rope.window,
@@ -203,29 +207,29 @@ class Yarn(YarnRamp, Static):
         for option in ("attention_factor", "mscale", "mscale_all_dim"):
             self._clean(option, checks.number)
         if (self.mscale is None) != (self.mscale_all_dim is None):
-            raise ValueError("Give mscale and mscale_all_dim together; one alone has no effect")
+            raise InputError("Give mscale and mscale_all_dim together; one alone has no effect")
 
-    def _with_defaults(self, rope: Rope) -> Scheme:
-        magnitude = yarn_magnitude(self._scale, self.mscale or 1)
-        magnitude /= yarn_magnitude(self._scale, self.mscale_all_dim or 0)
+    def with_defaults(self, rope: Rope) -> Scheme:
+        magnitude = yarn_magnitude(self.scaling_factor, self.mscale or 1)
+        magnitude /= yarn_magnitude(self.scaling_factor, self.mscale_all_dim or 0)
         given = self.attention_factor
         if given and self.mscale and not math.isclose(given, magnitude):
-            raise ValueError(
+            raise InputError(
                 f"attention_factor={given:g} disagrees with mscale and mscale_all_dim, "
                 f"which give {magnitude:g}"
             )
         return dataclasses.replace(self, attention_factor=given or magnitude)
 
-    def _table(self, rope: Rope) -> Table:
-        return rope.scaled(self._divisors(rope, self._scale), self.attention_factor or 1)
+    def rope_table(self, rope: Rope) -> RopeTable:
+        return rope.scaled(self._divisors(rope, self.scaling_factor), self.attention_factor or 1)
 
-    def _stock_settings(self, rope: Rope) -> dict[str, Any]:
+    def rope_parameters(self, rope: Rope) -> dict[str, Any]:
         # Runtimes differ in which optional keys they read, so only those that matter are written.
         usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-        usual_values = usual | {"attention_factor": yarn_magnitude(self._scale)}
+        usual_values = usual | {"attention_factor": yarn_magnitude(self.scaling_factor)}
         return {
             "rope_type": "yarn",
-            "factor": self._scale,
+            "factor": self.scaling_factor,
             "original_max_position_embeddings": rope.window,
             **{k: getattr(self, k) for k, v in usual_values.items() if getattr(self, k) != v},
         }

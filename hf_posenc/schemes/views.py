@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_posenc import checks
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.rope import Rope, Table
+from hf_posenc.schemes.rope import Rope, RopeTable
 
 NO_END = 2**40
 
@@ -24,7 +24,7 @@ def all_earlier(p: Tensor) -> tuple[Tensor, Tensor]:
 class Rotation:
     """Turn a token at position p by ``table`` as if it stood at ``place(p)``."""
 
-    table: Table
+    table: RopeTable
     place: Callable[[Tensor], Tensor] | None = None
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.subjects import choose_subjects, fingerprint
-from hf_posenc.patching.api import anatomy_of, resolve
+from hf_posenc.patching.api import resolve, rotary_info_of
 from hf_posenc.patching.modes import evaluating
 from hf_posenc.runs.devices import Placement, dtype_name
 from hf_posenc.runs.folder import RunFolder, write_json
@@ -20,8 +21,8 @@ from hf_posenc.schemes import factor_file
 from hf_posenc.schemes.static import Linear
 from hf_posenc.searching import plots
 from hf_posenc.searching.candidates import known_methods
-from hf_posenc.searching.course import Budget, Course, Stage
 from hf_posenc.searching.fitness import FITNESSES
+from hf_posenc.searching.run import Budget, SearchRun, Stage
 from hf_posenc.searching.strategies import STRATEGIES
 from hf_posenc.training.corpus import Corpus
 from hf_posenc.training.recipe import Data, Source
@@ -72,22 +73,22 @@ def search(
     checks.column_has_text(text_column, text)
     size: Any = {"max_length": max_length, "original_length": original_length}
     wanted, placement = Linear(**size), Placement.choose(device, dtype)
-    leads = placement.processes.rank == 0
-    path, folder = _destination(out, leads)
-    (subject,) = choose_subjects([model], tokenizer)
-    if subject.preloaded and (device or dtype):
-        raise ValueError("A loaded model runs as it is. Give its name to set a device or a dtype.")
-    sized, anatomy = resolve(subject.outline, wanted)
-    rope, target = anatomy.rope, sized._target
+    is_main_process = placement.processes.rank == 0
+    path, folder = _destination(out, is_main_process)
+    (evaluated,) = choose_subjects([model], tokenizer)
+    if evaluated.preloaded and (device or dtype):
+        raise InputError("A loaded model runs as it is. Give its name to set a device or a dtype.")
+    sized, rotary = resolve(evaluated.outline, wanted)
+    rope, target = rotary.rope, sized.target_length
     if target == rope.window:
-        raise ValueError(f"max_length must be above the model's window of {rope.window}")
+        raise InputError(f"max_length must be above the model's window of {rope.window}")
 
     sources = [] if text is None else [Source(text=str(text), text_column=text_column)]
     count = max(_TOKENS // target, _LEAST_SEQUENCES)
-    corpus = Corpus(Data(sources=sources), subject.tokenizer, target, count, seed)
+    corpus = Corpus(Data(sources=sources), evaluated.tokenizer, target, count, seed)
     sequences = [piece for piece in dict.fromkeys(corpus.order) if len(piece) == target]
     if len(sequences) < 2:
-        raise ValueError(
+        raise InputError(
             f"A search needs documents with at least {2 * target:,} tokens in all: one length to "
             "search on, and one to hold out. Give a longer text."
         )
@@ -95,43 +96,45 @@ def search(
         "format_version": factor_file.FORMAT_VERSION,
         "max_length": target,
         "original_length": rope.window,
-        "rotary": factor_file.rotary_shape(anatomy_of(subject.outline).rope),
+        "rotary": factor_file.rotary_shape(rotary_info_of(evaluated.outline).rope),
     }
-    settings |= {"model": subject.label, "tokens_hash": corpus.digest}
+    settings |= {"model": evaluated.label, "tokens_hash": corpus.digest}
     settings |= {"processes": placement.processes.count}
     known = known_methods(rope, target)
     with (
-        folder.claimed() if folder and leads else contextlib.nullcontext(),
-        subject.loaded(placement) as loaded,
+        folder.claimed() if folder and is_main_process else contextlib.nullcontext(),
+        evaluated.loaded(placement) as loaded,
         _frozen(loaded),
-        progress_bar(None, shown=progress and leads) as advance,
+        progress_bar(None, shown=progress and is_main_process) as advance,
     ):
         settings |= {"dtype": dtype_name(loaded.dtype), "weights": fingerprint(loaded)}
-        if folder and leads:
+        if folder and is_main_process:
             folder.pin({"the command": "search"} | factors | settings)
-        course = Course(
+        run = SearchRun(
             *(loaded, rope, target, sequences, corpus.prompter.encode, settings["fitness"], seed),
             *(folder, placement.processes, advance),
         )
-        factors |= _factors(course, known, settings)
-        if path and leads:
+        factors |= _factors(run, known, settings)
+        if path and is_main_process:
             write_json(path, factors)
             path.with_suffix(".png").write_bytes(plots.draw(factors, known))
     return factors
 
 
-def _destination(out: checks.PathLike | None, leads: bool) -> tuple[Path | None, RunFolder | None]:
+def _destination(
+    out: checks.PathLike | None, is_main_process: bool
+) -> tuple[Path | None, RunFolder | None]:
     """Return the file, and the folder beside it that holds the search's progress."""
     if out is None:
         return None, None
     if (path := Path(out).expanduser()).suffix.lower() != ".json" or path.is_dir():
-        raise ValueError(f"The factors go to a file whose name ends in .json; got {out}")
+        raise InputError(f"The factors go to a file whose name ends in .json; got {out}")
     folder = RunFolder(path.with_suffix(".search"))
-    if leads:
+    if is_main_process:
         folder.check()
         for file in (path, path.with_suffix(".png")):
             if file.exists() and not folder.entries():
-                raise ValueError(f"{file} exists already. Choose another name.")
+                raise InputError(f"{file} exists already. Choose another name.")
     return path, folder
 
 
@@ -147,23 +150,23 @@ def _frozen(model: Any) -> Iterator[None]:
         yield
 
 
-def _factors(course: Course, known: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
-    window, stages = course.rope.window, {}
+def _factors(run: SearchRun, known: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
+    window, stages = run.rope.window, {}
 
     def best(stage: Stage, starts: dict[str, Tensor], share: float) -> tuple[Tensor, int]:
-        strategy = STRATEGIES[settings["strategy"]]([*starts.values()], course.target / window)
+        strategy = STRATEGIES[settings["strategy"]]([*starts.values()], run.target / window)
         limits = (share * (settings[key] or math.inf) for key in ("minutes", "steps"))
-        history = course.run(stage, strategy, Budget(*limits))
+        history = run.run(stage, strategy, Budget(*limits))
         unscaled = settings["find_start_tokens"] and stage.name == "long"
-        found = strategy.best(), course.start_tokens(stage, strategy.best()) if unscaled else 0
+        found = strategy.best(), run.start_tokens(stage, strategy.best()) if unscaled else 0
         entrants = {name: (start, 0) for name, start in starts.items()} | {FOUND: found}
-        held_out = course.check(stage, entrants)
+        held_out = run.check(stage, entrants)
         kept = min(held_out, key=lambda name: held_out[name]["fitness"])
         stages[stage.name] = {"kept": kept, "held_out": held_out, "history": history}
         return entrants[kept]
 
     # A table fails first at the far end, so only the second half is scored.
-    stage = Stage("long", course.target, max(window, course.target // 2))
+    stage = Stage("long", run.target, max(window, run.target // 2))
     long, start_tokens = best(stage, known, 1)
     found = {"long_factor": long[:-1].tolist(), "attention_factor": float(long[-1])}
     if start_tokens:

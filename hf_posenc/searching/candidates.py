@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.longrope import LongRope
-from hf_posenc.schemes.rope import Rope, Table
+from hf_posenc.schemes.rope import Rope, RopeTable
 from hf_posenc.schemes.static import Linear, Ntk, Static, Yarn
 from hf_posenc.schemes.views import ByQuery, Rotation, View
 
@@ -17,11 +17,11 @@ def known_methods(rope: Rope, target: int) -> dict[str, Tensor]:
     """Return YaRN, NTK and interpolation as candidates. A search starts from the first."""
     found = {}
     for kind in (Yarn, Ntk, Linear):
-        scheme = kind(max_length=target)._resolve(rope)
+        scheme = kind(max_length=target).resolve(rope)
         assert isinstance(scheme, Static)
-        table = scheme._table(rope)
-        magnitude = torch.tensor([table.magnitude / rope.table.magnitude])
-        found[kind.name] = torch.cat((rope.table.frequencies / table.frequencies, magnitude))
+        table = scheme.rope_table(rope)
+        magnitude = torch.tensor([table.attention_factor / rope.table.attention_factor])
+        found[kind.name] = torch.cat((rope.table.inv_freq / table.inv_freq, magnitude))
     return found
 
 
@@ -36,15 +36,15 @@ class Dial:
         self._table = self._rope.scaled(candidate[:-1], magnitude, start_tokens)
 
     @property
-    def magnitude(self) -> float:
-        return self._table.magnitude
+    def attention_factor(self) -> float:
+        return self._table.attention_factor
 
     def angles(self, positions: Tensor) -> Tensor:
         return self._table.angles(positions)
 
     def scheme(self, target: int) -> Scheme:
         """Return a scheme that turns all keys anew by this table, even those in a cache."""
-        table: Table = self  # type: ignore[assignment]
+        table: RopeTable = self  # type: ignore[assignment]
         turn = Rotation(table)
 
         @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_posenc.patching.head import UNSCORED, token_losses
-from hf_posenc.patching.tails import Prefix
+from hf_posenc.errors import InputError
+from hf_posenc.forward.loss import UNSCORED, token_losses
+from hf_posenc.forward.tails import Prefix
 from hf_posenc.searching.candidates import Dial
 from hf_posenc.training.batches import plain_example, tail_ends
 from hf_posenc.training.documents import Tokens
@@ -42,12 +43,12 @@ class Passage:
         """Score the tokens from ``first`` on."""
         tokens = Tokens(tokens.ids, tokens.scored & (torch.arange(len(tokens)) >= first))
         if not tokens.scored.any():
-            raise ValueError("A passage has nothing to score past the window. Search on documents.")
+            raise InputError("A passage has nothing to score past the window. Search on documents.")
         ends, answers = tail_ends(tokens, tails, rng), torch.zeros(len(tokens), dtype=torch.bool)
         if FITNESSES[fitness][1]:
             tokens, spans = with_recall(tokens, ends, encode, rng)
             if not spans:
-                raise ValueError(f"A needle does not fit in {len(tokens)} tokens")
+                raise InputError(f"A needle does not fit in {len(tokens)} tokens")
             for span in spans:
                 answers[span] = True
         example = plain_example(tokens)

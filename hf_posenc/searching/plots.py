@@ -1,4 +1,4 @@
-"""Draw the factors that a search found, and its course."""
+"""Draw the factors that a search found, and the loss over time."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from hf_posenc.runs import plots
 def draw(factors: dict[str, Any], known: dict[str, Tensor]) -> bytes:
     """Return a PNG for the contents of a factor file."""
     with plots.drawing(1, 2, (4.2, 3.2)) as (figure, grid):
-        divisors, course = grid[0]
+        divisors, progress = grid[0]
         for name in ("long_factor", "short_factor"):
             if name in factors:
                 divisors.plot(factors[name], marker=".", label=name)
@@ -20,8 +20,8 @@ def draw(factors: dict[str, Any], known: dict[str, Tensor]) -> bytes:
         divisors.legend()
         for name, stage in factors["search"]["stages"].items():
             seconds, losses = zip(*stage["history"], strict=True)
-            course.plot([s / 60 for s in seconds], losses, marker=".", label=f"{name} factors")
-        course.set(xlabel="minutes", ylabel="loss on the tail in hand")
-        course.legend()
+            progress.plot([s / 60 for s in seconds], losses, marker=".", label=f"{name} factors")
+        progress.set(xlabel="minutes", ylabel="loss on the tail in hand")
+        progress.legend()
         figure.suptitle(f"{factors['search']['strategy']} search to {factors['max_length']}")
         return plots.png(figure)

@@ -11,10 +11,11 @@ import torch
 import transformers
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.api import evaluate
 from hf_posenc.evaluation.plan import Plan
 from hf_posenc.evaluation.settings import Settings
-from hf_posenc.evaluation.subjects import Subject
+from hf_posenc.evaluation.subjects import EvaluatedModel
 from hf_posenc.patching.api import describe, patch, saved_scheme, window_in_force
 from hf_posenc.runs.devices import Placement, dtype_name
 from hf_posenc.runs.folder import RunFolder, write_json, write_text
@@ -23,7 +24,6 @@ from hf_posenc.saving.folders import load_outline, load_tokenizer
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.auto import Auto
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.encoding import Encoding
 from hf_posenc.training import card, weights
 from hf_posenc.training.batches import Examples
 from hf_posenc.training.recipe import Evaluation, Recipe
@@ -61,10 +61,10 @@ def train(
         source = {"text": text, "text_column": text_column}
         checked = read_recipe(checked.model_dump(), {"data.sources": [source]})
     if out is None and not dry_run:
-        raise ValueError("Give out, the folder for the result")
+        raise InputError("Give out, the folder for the result")
     placement = Placement.choose(device, dtype, None, attn_implementation)
-    folder, leads = RunFolder(out or "."), placement.processes.rank == 0
-    if leads and not dry_run:
+    folder, is_main_process = RunFolder(out or "."), placement.processes.rank == 0
+    if is_main_process and not dry_run:
         folder.check()
     for block in checked.eval:
         _settings(block, block.lengths or checked.max_length or 2)
@@ -73,7 +73,7 @@ def train(
     weights.check_weights(checked.weights, outline)
     scheme = describe(patch(outline, checked.scheme or registry.NONE))
     window = window_in_force(outline)
-    reach = scheme._target if scheme else window
+    reach = scheme.target_length if scheme else window
     target = checked.max_length or reach
     if target > reach:
         warnings.warn(
@@ -82,8 +82,8 @@ def train(
             stacklevel=2,
         )
     unshardable = checked.batches.kind == "tails" or checked.distillation
-    if placement.processes.sharded and (unshardable or isinstance(scheme, Encoding)):
-        raise ValueError("FSDP takes no tails, distillation or encodings. Use plain processes.")
+    if placement.processes.sharded and (unshardable or (scheme and scheme.replaces_rope)):
+        raise InputError("FSDP takes no tails, distillation or encodings. Use plain processes.")
     if checked.distillation and saved_scheme(outline):
         warnings.warn(
             "distillation teaches under auto and with no adapter, so it may undo what the earlier "
@@ -109,15 +109,15 @@ def train(
     if dry_run:
         return summary
 
-    with folder.claimed() if leads else contextlib.nullcontext():
-        if leads:
+    with folder.claimed() if is_main_process else contextlib.nullcontext():
+        if is_main_process:
             folder.pin(_pinned(checked, summary))
         own = scheme if checked.scheme else None
-        shown = progress and leads
+        shown = progress and is_main_process
         summary |= _trained(checked, own, examples, tokenizer, placement, folder, shown=shown)
         summary["evaluations"] = []
         # An evaluation may fail. It then neither holds back the result nor erases earlier scores.
-        if leads and not (folder.path / "training.json").exists():
+        if is_main_process and not (folder.path / "training.json").exists():
             _write(checked, summary, folder)
         for number, (block, own_lengths) in enumerate(zip(checked.eval, lengths, strict=True), 1):
             keywords: dict[str, Any] = block.model_dump() | {"lengths": own_lengths}
@@ -134,7 +134,7 @@ def train(
                     progress=progress,
                 )
             )
-        if leads:
+        if is_main_process:
             _write(checked, summary, folder)
     return summary
 
@@ -157,8 +157,8 @@ def _in_eval_block() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        cause = str(error).replace("with --text.", "with eval.text=PATH.")
-        raise ValueError(f"In the recipe's eval block: {cause}") from error
+        cause = str(error).replace("as `text`.", "as eval.text=PATH.")
+        raise InputError(f"In the recipe's eval block: {cause}") from error
 
 
 def _examples(
@@ -166,22 +166,22 @@ def _examples(
 ) -> tuple[Examples, dict[str, Any]]:
     length = recipe.batches.length or (min(window, target) if recipe.batches.kind == "pose" else 0)
     if length > target:
-        raise ValueError(f"batches.length={length} is above max_length={target}")
+        raise InputError(f"batches.length={length} is above max_length={target}")
     examples = Examples(recipe, tokenizer, length or target, target, processes)
     data = examples.summary()
     for source in data["sources"]:
         if (passes := source["drawn"] / source["sequences"]) > _MOST_PASSES:
             warnings.warn(
                 f"The run goes {passes:.0f} times through {source['text']}, and may learn it by "
-                "heart. Give more with --text, or take fewer steps.",
+                "heart. Give more as `text`, or take fewer steps.",
                 stacklevel=3,
             )
-    extends = recipe.scheme is not None and not isinstance(recipe.scheme, Encoding)
+    extends = recipe.scheme is not None and not recipe.scheme.replaces_rope
     if extends and data["largest_position"] < window:
         way = "Use longer documents, data.join=true or batches.kind=pose"
         if data["longest"] > window:
             way = "The first tails lie inside it, so take more steps or fewer batches.tails"
-        raise ValueError(
+        raise InputError(
             f"No position passes the window of {window}: the largest is "
             f"{data['largest_position']}, so this run would extend nothing. {way}; or use "
             "method=none to train inside the window."
@@ -220,7 +220,7 @@ def _trained(
         return dict(done[-1])
     args, started = arguments(recipe, examples.tails, placement, folder.path), time.monotonic()
     if args.device.type == "cuda" and placement.device.index not in (None, args.device.index):
-        raise ValueError("Trainer takes the first GPU. Choose another with CUDA_VISIBLE_DEVICES.")
+        raise InputError("Trainer takes the first GPU. Choose another with CUDA_VISIBLE_DEVICES.")
     transformers.set_seed(recipe.trainer.seed)
     model = weights.trainable(recipe.model, recipe.weights, placement)
     weights.train_encoding(patch(model, scheme or registry.NONE))
@@ -259,5 +259,5 @@ def _compared(
     models: dict[str, Any] = {"base": recipe.model}
     if scheme is not None:
         outline = load_outline(recipe.model)
-        models["patched"] = Subject("patched", recipe.model, outline, tokenizer, scheme)
+        models["patched"] = EvaluatedModel("patched", recipe.model, outline, tokenizer, scheme)
     return models | {"trained": str(folder.path)}

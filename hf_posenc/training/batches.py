@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_posenc.patching.head import UNSCORED
+from hf_posenc.forward.loss import UNSCORED
 from hf_posenc.training.corpus import Corpus
 from hf_posenc.training.documents import Tokens
 from hf_posenc.training.recall import looped, with_recall

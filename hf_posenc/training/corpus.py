@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hf_posenc import text
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.prompts import Prompter
 from hf_posenc.training.documents import Tokens, conversation_tokens
 from hf_posenc.training.recipe import Data, Source
@@ -32,7 +33,7 @@ class Corpus:
 
     def __init__(self, data: Data, tokenizer: Any, length: int, count: int, seed: int) -> None:
         if count * length > MOST_TOKENS:
-            raise ValueError(
+            raise InputError(
                 f"This run would take {count * length:,} tokens, above the limit of {MOST_TOKENS:,}"
             )
         self._data, self._length, self.prompter = data, length, Prompter(tokenizer, chat=False)
@@ -49,7 +50,7 @@ class Corpus:
             if held := math.ceil(data.held_out * len(pieces)):
                 pieces, self.held_out = pieces[:-held], self.held_out + pieces[-held:]
             if not pieces:
-                raise ValueError(f"{name} is too short to hold a part of it out")
+                raise InputError(f"{name} is too short to hold a part of it out")
             streams.append(_shuffled(pieces, random.Random(rng.random())))
             self.sources.append(
                 {"text": name, "sequences": len(pieces), "drawn": used, "read_whole": whole}
@@ -77,7 +78,7 @@ class Corpus:
                 total += len(piece)
         if not pieces:
             causes = "".join(f"; {n} {LEFT_OUT[cause]}" for cause, n in self.left_out.items())
-            raise ValueError(f"{name} holds nothing to train on{causes}")
+            raise InputError(f"{name} holds nothing to train on{causes}")
         return pieces, True
 
     def _pieces(self, source: Source | None) -> Iterator[Tokens]:

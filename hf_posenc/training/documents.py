@@ -8,6 +8,7 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from hf_posenc.errors import InputError
 from hf_posenc.evaluation.prompts import dated_template
 from hf_posenc.text import Conversation
 
@@ -40,7 +41,7 @@ class Tokens:
 def conversation_tokens(turns: Conversation, tokenizer: Any, where: str) -> Tokens:
     """Apply the chat template. The replies are scored, each with the token that ends it."""
     if not getattr(tokenizer, "chat_template", None):
-        raise ValueError(f"{where} is a conversation, and the tokenizer has no chat template")
+        raise InputError(f"{where} is a conversation, and the tokenizer has no chat template")
 
     options = {"chat_template": dated_template(tokenizer), "tokenize": False}
 
@@ -48,7 +49,7 @@ def conversation_tokens(turns: Conversation, tokenizer: Any, where: str) -> Toke
         try:
             return str(tokenizer.apply_chat_template(conversation, **options))
         except TemplateError as error:
-            raise ValueError(f"The chat template fails on {where}: {error}") from error
+            raise InputError(f"The chat template fails on {where}: {error}") from error
 
     text = rendered(turns)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.lengths import parse_length
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.encoding import Encoding
 from hf_posenc.schemes.specs import with_lengths
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ def _several(value: Any) -> Any:
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError(f"expected a number; got {value}")
+        raise InputError(f"expected a number; got {value}")
     return value
 
 
@@ -148,24 +148,24 @@ class Recipe(Part):
         if (scheme := registry.build(self.method, self.options)) is not None:
             return with_lengths(scheme, self.max_length, self.original_length)
         if self.original_length is not None:
-            raise ValueError("The method none takes no original_length")
+            raise InputError("The method none takes no original_length")
         return None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         scheme = self.scheme
-        if scheme and not scheme._has_target:
-            raise ValueError(f"{self.method} needs a max_length, such as 8k")
+        if scheme and not scheme.has_target:
+            raise InputError(f"{self.method} needs a max_length, such as 8k")
         if self.batches.kind == "tails" and self.trainer.per_device_train_batch_size > 1:
-            raise ValueError(
+            raise InputError(
                 "Tails come one at a time. Use trainer.gradient_accumulation_steps for more."
             )
         if self.batches.kind == "tails" and self.trainer.gradient_checkpointing:
-            raise ValueError("Tails need a cache, which trainer.gradient_checkpointing turns off")
+            raise InputError("Tails need a cache, which trainer.gradient_checkpointing turns off")
         if self.distillation and (self.weights.kind == "full" or self.weights.embeddings):
-            raise ValueError("distillation needs an adapter that leaves the embeddings alone")
-        if self.distillation and (scheme is None or isinstance(scheme, Encoding)):
-            raise ValueError(f"distillation needs a method that extends RoPE; got {self.method}")
+            raise InputError("distillation needs an adapter that leaves the embeddings alone")
+        if self.distillation and (scheme is None or scheme.replaces_rope):
+            raise InputError(f"distillation needs a method that extends RoPE; got {self.method}")
         if self.trainer.eval_steps and not self.data.held_out:
-            raise ValueError("trainer.eval_steps needs a data.held_out above 0")
+            raise InputError("trainer.eval_steps needs a data.held_out above 0")
         return self

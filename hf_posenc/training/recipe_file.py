@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.training.recipe import FORMAT_VERSION, Recipe
 
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -34,14 +35,14 @@ def read_recipe(source: checks.PathLike | Mapping[str, Any], overrides: Override
                 OmegaConf.update(config, place, _plain(value), merge=False)
         data = OmegaConf.to_container(config)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
+        raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, OmegaConfBaseException, RecursionError, TypeError, yaml.YAMLError) as error:
-        raise ValueError(f"{where} cannot be read: {' '.join(str(error).split())}") from error
+        raise InputError(f"{where} cannot be read: {' '.join(str(error).split())}") from error
     checks.format_version({"format_version": 1} | data, FORMAT_VERSION, where)
     try:
         return Recipe.model_validate(data)
     except ValidationError as error:
-        raise ValueError(f"{where}: {'; '.join(map(_fault, error.errors()))}") from error
+        raise InputError(f"{where}: {'; '.join(map(_fault, error.errors()))}") from error
 
 
 def as_yaml(recipe: Recipe) -> str:
@@ -54,11 +55,11 @@ def _parsed(source: checks.PathLike) -> Any:
     if not file.is_file():
         if file.name != str(source) or file.suffix.lower() in (".yaml", ".yml"):
             hint = f". The shipped recipe is named {file.stem}." * (file.stem in ours)
-            raise ValueError(f"There is no file {source}{hint}")
+            raise InputError(f"There is no file {source}{hint}")
         file = ours[checks.known_name(file.name, ours, "recipe")]
     text = file.read_text("utf-8-sig")
     if not isinstance(yaml.compose(text), yaml.MappingNode):
-        raise ValueError(f"{source} is no recipe: it needs keys such as model and max_length")
+        raise InputError(f"{source} is no recipe: it needs keys such as model and max_length")
     return OmegaConf.to_container(OmegaConf.create(text))
 
 
@@ -69,7 +70,7 @@ def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
-            raise ValueError(f"An override looks like trainer.max_steps=10; got {override!r}")
+            raise InputError(f"An override looks like trainer.max_steps=10; got {override!r}")
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))
         pairs.append((key, parsed["value"]))
     return pairs
@@ -93,7 +94,7 @@ def _plain(value: Any) -> Any:
     """Spell all keys one way, so that an override meets the key that it replaces."""
     if isinstance(value, Mapping):
         if len(found := {_key(key): _plain(v) for key, v in value.items()}) < len(value):
-            raise ValueError(f"The recipe gives a key twice among: {', '.join(map(str, value))}")
+            raise InputError(f"The recipe gives a key twice among: {', '.join(map(str, value))}")
         return found
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from hf_posenc.errors import InputError
+from hf_posenc.forward.loss import DistillationTarget, head_inputs
+from hf_posenc.forward.tails import Prefix
 from hf_posenc.patching.api import patched
-from hf_posenc.patching.head import Lesson, head_inputs
 from hf_posenc.patching.modes import evaluating
-from hf_posenc.patching.tails import Prefix
 from hf_posenc.schemes.auto import Auto
 from hf_posenc.training.batches import Example
 
@@ -31,7 +32,7 @@ class Teacher:
             with self._in_charge():
                 pass
         except ValueError as error:
-            raise ValueError(f"auto cannot teach here, so set distillation=0: {error}") from error
+            raise InputError(f"auto cannot teach here, so set distillation=0: {error}") from error
 
     @contextlib.contextmanager
     def _in_charge(self) -> Iterator[None]:
@@ -44,13 +45,19 @@ class Teacher:
         ):
             yield
 
-    def on_batch(self, inputs: Example, taught: torch.Tensor) -> Lesson:
+    def on_batch(self, inputs: Example, taught: torch.Tensor) -> DistillationTarget:
         with self._in_charge():
-            return Lesson(head_inputs(self._model, use_cache=False, **inputs), self._share * taught)
+            return DistillationTarget(
+                head_inputs(self._model, use_cache=False, **inputs), self._share * taught
+            )
 
-    def on_tail(self, ids: torch.Tensor, taught: torch.Tensor, *, first: bool) -> Lesson:
+    def on_tail(
+        self, ids: torch.Tensor, taught: torch.Tensor, *, first: bool
+    ) -> DistillationTarget:
         """Teach the end of ``ids``. The ``first`` tail begins a new sequence."""
         if first:
             self._prefix = Prefix(self._model)
         with self._in_charge():
-            return Lesson(self._prefix.head_inputs(ids, taught.shape[1]), self._share * taught)
+            return DistillationTarget(
+                self._prefix.head_inputs(ids, taught.shape[1]), self._share * taught
+            )

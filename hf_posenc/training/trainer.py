@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from hf_posenc.errors import InputError
+from hf_posenc.forward.loss import UNSCORED, token_losses
+from hf_posenc.forward.tails import Prefix
 from hf_posenc.patching import settings
-from hf_posenc.patching.head import UNSCORED, token_losses
-from hf_posenc.patching.tails import Prefix
 from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.folder import RunFolder
 from hf_posenc.saving import encoding_weights, sidecar
@@ -91,16 +92,16 @@ class LongTrainer(Trainer):
         taught = inputs.pop("taught")
         teacher = self._teacher if torch.is_grad_enabled() else None
         if tail is None:
-            lesson = teacher.on_batch(inputs, taught) if teacher else None
+            distillation = teacher.on_batch(inputs, taught) if teacher else None
             losses = token_losses(
-                inner, targets, through=model, lesson=lesson, use_cache=False, **inputs
+                inner, targets, through=model, distillation=distillation, use_cache=False, **inputs
             )
         else:
             ids = inputs["input_ids"]
             if first := int(tail) == 0:
                 self._prefix = Prefix(inner)
-            lesson = teacher.on_tail(ids, taught, first=first) if teacher else None
-            losses = self._prefix.losses(ids, targets, through=model, lesson=lesson)
+            distillation = teacher.on_tail(ids, taught, first=first) if teacher else None
+            losses = self._prefix.losses(ids, targets, through=model, distillation=distillation)
         loss: Tensor = losses.sum() / (num_items_in_batch or len(losses))
         return loss
 
@@ -133,7 +134,7 @@ class Journal(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
         if "loss" in logs:
             if not math.isfinite(logs["loss"]):
-                raise ValueError(
+                raise InputError(
                     f"The loss is {logs['loss']} at step {state.global_step}. Lower "
                     "trainer.learning_rate, or if the dtype is float16, use another."
                 )

@@ -10,8 +10,9 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from hf_posenc import checks
+from hf_posenc.errors import InputError
 from hf_posenc.patching import parameters
-from hf_posenc.patching.anatomy import find_decoder
+from hf_posenc.patching.rotary_info import find_decoder
 from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import load_outline
 from hf_posenc.training.recipe import Weights
@@ -20,11 +21,11 @@ from hf_posenc.training.recipe import Weights
 def check_weights(weights: Weights, outline: Any) -> None:
     """Refuse settings that cannot work, before any weights are loaded."""
     if weights.kind == "qlora" and importlib.util.find_spec("bitsandbytes") is None:
-        raise ValueError("QLoRA needs bitsandbytes: pip install 'hf-posenc[qlora]'")
+        raise InputError("QLoRA needs bitsandbytes: pip install 'hf-posenc[qlora]'")
     names = _linear_names(outline)
     for target in weights.targets:
         if (known := checks.known_name(target, names, "layer in weights.targets:")) != target:
-            raise ValueError(f"In weights.targets, write {target!r} as {known!r}")
+            raise InputError(f"In weights.targets, write {target!r} as {known!r}")
 
 
 def _linear_names(model: Any) -> list[str]:
@@ -95,7 +96,7 @@ def _lora(weights: Weights, model: Any) -> peft.LoraConfig:
 
 def _check_same(own: Any, weights: Weights, name: str) -> None:
     if not isinstance(own, peft.LoraConfig):
-        raise ValueError(f"{name} is no LoRA adapter. Export it, and train on the export.")
+        raise InputError(f"{name} is no LoRA adapter. Export it, and train on the export.")
     outline = load_outline(name)
     either = _lora(Weights(embeddings=True, norms=True), outline).modules_to_save
 
@@ -111,7 +112,7 @@ def _check_same(own: Any, weights: Weights, name: str) -> None:
 
     for key, value in settings(own).items():
         if value != settings(_lora(weights, outline))[key]:
-            raise ValueError(
+            raise InputError(
                 f"Training goes on with the adapter in {name}, which has {key}={value}. Give the "
                 "same under weights, or export it and train on the export."
             )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_posenc.errors import InputError
 from hf_posenc.patching.api import patched
 from hf_posenc.runs.devices import Processes
 from hf_posenc.runs.folder import RunFolder
@@ -46,7 +47,7 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class SearchRun:
     """One search. The first of ``sequences`` is held out, and the rest are searched on."""
 
     model: Any
@@ -71,7 +72,7 @@ class Course:
     def _mean(self, value: Tensor) -> Tensor:
         mean = torch.stack(self.processes.gather([value])).mean(0)
         if not mean.isfinite().all():
-            raise ValueError("The model's loss is not a number. In float16, try another dtype.")
+            raise InputError("The model's loss is not a number. In float16, try another dtype.")
         return mean
 
     def _recall(self, key: str) -> Any:

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from hf_posenc.patching import routing
-from hf_posenc.patching.anatomy import find_decoder
-from hf_posenc.patching.api import anatomy_of
+from hf_posenc.patching.api import rotary_info_of
 from hf_posenc.patching.rotary import Rotary
+from hf_posenc.patching.rotary_info import find_decoder
 
 CHUNK = {"cpu": 256}
 CHUNK_ELSEWHERE = 512
@@ -32,11 +32,11 @@ def _switches_by_length(model: Any) -> bool:
     if isinstance(decoder.rotary_emb, Rotary):
         return False
     settings = decoder.config.rope_parameters
-    own = settings.get(anatomy_of(model).scaled_type, settings)
+    own = settings.get(rotary_info_of(model).scaled_type, settings)
     return own["rope_type"] == "dynamic" or own.get("short_factor") != own.get("long_factor")
 
 
-class Reader:
+class PrefixCache:
     """One cache for one model under one scheme.
 
     Chunks start at fixed places and only whole ones are reused. So a prompt's logits are the same

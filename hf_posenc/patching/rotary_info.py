@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_posenc.schemes.rope import Pairing, Rope, Table, spread
+from hf_posenc.errors import InputError
+from hf_posenc.schemes.rope import Pairing, Rope, RopeTable, spread
 
 FULL = "full_attention"
 _SPREADS: tuple[Pairing | None, ...] = ("half", "interleaved", None)
 
 
 @dataclass(frozen=True, eq=False)
-class Anatomy:
+class RotaryInfo:
     """A stock rotary module, as its config defines it.
 
     ``ropes`` has one entry per layer type, or the single key None if all layers share a table.
@@ -32,7 +33,7 @@ class Anatomy:
         """The key of the table that static schemes scale."""
         if None in self.ropes or FULL in self.ropes:
             return None if None in self.ropes else FULL
-        raise ValueError(
+        raise InputError(
             "Every rotary layer of this model has a sliding window and a table of its own, so "
             "there is no long-range table to extend"
         )
@@ -41,19 +42,19 @@ class Anatomy:
     def rope(self) -> Rope:
         return self.ropes[self.scaled_type]
 
-    def with_window(self, window: int | None) -> "Anatomy":
+    def with_window(self, window: int | None) -> "RotaryInfo":
         ropes = {kind: replace(r, window=window or r.window) for kind, r in self.ropes.items()}
         return replace(self, ropes=ropes)
 
-    def without_rotation(self) -> "Anatomy":
-        still = {k: Table(torch.zeros_like(r.table.frequencies)) for k, r in self.ropes.items()}
+    def without_rotation(self) -> "RotaryInfo":
+        still = {k: RopeTable(torch.zeros_like(r.table.inv_freq)) for k, r in self.ropes.items()}
         return replace(self, ropes={k: replace(r, table=still[k]) for k, r in self.ropes.items()})
 
 
 def find_decoder(model: Any) -> Any:
     """Return the module that holds the layers and their one rotary embedding."""
     if not isinstance(model, nn.Module):
-        raise ValueError(f"Expected a loaded transformers model; got {type(model).__name__}")
+        raise InputError(f"Expected a loaded transformers model; got {type(model).__name__}")
     found = [
         module
         for module in model.modules()
@@ -62,7 +63,7 @@ def find_decoder(model: Any) -> Any:
     if len(found) > 1 and hasattr(model, "get_decoder"):
         found = [module for module in found if module is model.get_decoder()]  # type: ignore[operator]
     if len(found) != 1 or not getattr(found[0].config, "rope_parameters", None):
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} has no rotary position embedding that its layers share, so "
             "there is nothing to extend. hf_posenc patches decoders built like Llama."
         )
@@ -75,13 +76,13 @@ def settings_of(config: Any, layer_type: str | None) -> dict[str, Any]:
     return settings if layer_type is None else settings[layer_type]
 
 
-def head_width(config: Any) -> int:
+def head_dim(config: Any) -> int:
     """Return the number of dimensions in an attention head."""
     stated = getattr(config, "head_dim", None)
     return int(stated or config.hidden_size // config.num_attention_heads)
 
 
-def examine(rotary_class: Any, config: Any) -> Anatomy:
+def inspect_rotary(rotary_class: Any, config: Any) -> RotaryInfo:
     """Build a fresh rotary module and see what it returns at the end of the window.
 
     The model's own module is never read: a cast or meta-device loading may have spoiled it.
@@ -99,7 +100,7 @@ def examine(rotary_class: Any, config: Any) -> Anatomy:
             for kind in kinds:
                 _, sin = module(x, positions, *([kind] if kind else []))
                 prefix, settings = f"{kind}_" if kind else "", settings_of(config, kind)
-                table = Table(
+                table = RopeTable(
                     getattr(module, f"{prefix}inv_freq").float().clone(),
                     float(getattr(module, f"{prefix}attention_scaling")),
                 )
@@ -107,12 +108,12 @@ def examine(rotary_class: Any, config: Any) -> Anatomy:
                 prescaled = settings["rope_type"] not in ("default", "dynamic")
                 ropes[kind] = Rope(table, float(settings["rope_theta"]), window, prescaled)
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(f"{unlike}: {error!r}") from error
-        expected = table.angles(positions).sin() * table.magnitude
+            raise InputError(f"{unlike}: {error!r}") from error
+        expected = table.angles(positions).sin() * table.attention_factor
     layouts = [s for s in _SPREADS if _close(sin, spread(expected, s) if s else expected)]
-    if not layouts or "mrope_section" in settings or not table.frequencies.all():
-        raise ValueError(f"{unlike}: it does not turn each pair by one position")
-    return Anatomy(ropes, layouts[0], sin.dtype == torch.float32)
+    if not layouts or "mrope_section" in settings or not table.inv_freq.all():
+        raise InputError(f"{unlike}: it does not turn each pair by one position")
+    return RotaryInfo(ropes, layouts[0], sin.dtype == torch.float32)
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:

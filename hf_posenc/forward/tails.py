@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from hf_posenc.forward.loss import head_inputs, token_losses
+from hf_posenc.forward.prefix_cache import cache_keyword
 from hf_posenc.patching import ledger
-from hf_posenc.patching.head import head_inputs, token_losses
-from hf_posenc.patching.reader import cache_keyword
 
 CHUNK = 1024
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_posenc.attention.rotation import rotate
-from hf_posenc.patching.anatomy import FULL, Anatomy
+from hf_posenc.errors import InputError
 from hf_posenc.patching.modes import evaluating
+from hf_posenc.patching.rotary_info import FULL, RotaryInfo
 from hf_posenc.schemes.rope import Pairing
 
 NAME = "hf_posenc_probe"
@@ -31,7 +32,7 @@ def _record(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     if NAME not in kwargs or kwargs.get("s_aux") is not None:
-        raise ValueError(
+        raise InputError(
             f"{type(module).__name__} has attention sinks or hides its inputs, so only the static "
             "methods, such as yarn, can patch it"
         )
@@ -60,12 +61,12 @@ def probing(config: Any) -> bool:
     return bool(config._attn_implementation == NAME)
 
 
-def probe(decoder: Any, anatomy: Anatomy) -> dict[int, Layer]:
+def probe(decoder: Any, rotary: RotaryInfo) -> dict[int, Layer]:
     """Return the traits of each layer. The decoder must hold its own unscaled tables."""
     config, findings = decoder.config, _Findings()
     types = getattr(config, "layer_types", None) or [FULL] * config.num_hidden_layers
     if odd := set(types) - {FULL, "sliding_attention"}:
-        raise ValueError(
+        raise InputError(
             f"Only the static methods, such as yarn, can patch layers of type {', '.join(odd)}"
         )
     weight = decoder.get_input_embeddings().weight
@@ -83,7 +84,7 @@ def probe(decoder: Any, anatomy: Anatomy) -> dict[int, Layer]:
                 **{NAME: findings},
             )
     except (AttributeError, TypeError) as error:
-        raise ValueError(
+        raise InputError(
             f"{type(decoder).__name__} does not attend as Llama does ({error}), so only the "
             "static methods, such as yarn, can patch it"
         ) from error
@@ -92,11 +93,11 @@ def probe(decoder: Any, anatomy: Anatomy) -> dict[int, Layer]:
 
     layers = {}
     for index, (keys, window) in findings.layers.items():
-        kind = None if None in anatomy.ropes else types[index]
-        pairing = _pairing(keys, anatomy, kind) if kind in anatomy.ropes else None
+        kind = None if None in rotary.ropes else types[index]
+        pairing = _pairing(keys, rotary, kind) if kind in rotary.ropes else None
         layers[index] = Layer(kind, pairing, window)
     if len(layers) != config.num_hidden_layers or not any(x.pairing for x in layers.values()):
-        raise ValueError(
+        raise InputError(
             f"Found no rotated attention to patch in the layers of {type(decoder).__name__}"
         )
     return layers
@@ -110,9 +111,9 @@ def _autocast(decoder: Any, device: torch.device) -> Any:
     return torch.autocast(device.type, halves.pop()) if mixed else contextlib.nullcontext()
 
 
-def _pairing(keys: Tensor, anatomy: Anatomy, kind: str | None) -> Pairing | None:
+def _pairing(keys: Tensor, rotary: RotaryInfo, kind: str | None) -> Pairing | None:
     first, second = keys.split(1, dim=2)
-    angles = anatomy.ropes[kind].table.angles(torch.tensor([_DISTANCE], device="cpu")).cpu()
+    angles = rotary.ropes[kind].table.angles(torch.tensor([_DISTANCE], device="cpu")).cpu()
     guesses: dict[Pairing | None, Tensor] = {
         "half": rotate(first, angles.cos(), angles.sin(), "half"),
         "interleaved": rotate(first, angles.cos(), angles.sin(), "interleaved"),
@@ -121,7 +122,7 @@ def _pairing(keys: Tensor, anatomy: Anatomy, kind: str | None) -> Pairing | None
     errors = {pairing: float((guess - second).norm()) for pairing, guess in guesses.items()}
     best = min(errors, key=errors.__getitem__)
     if not errors[best] <= _TOLERANCE * float(second.norm()):
-        raise ValueError(
+        raise InputError(
             "This model does not rotate its keys as Llama does, so only the static methods, such "
             "as yarn, can patch it"
         )

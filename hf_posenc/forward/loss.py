@@ -8,16 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from hf_posenc.errors import InputError
+
 UNSCORED = -100
 CHUNK = 512
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class DistillationTarget:
     """What a teacher with the same head feeds it, ``[B, T, width]``, and its part of each loss."""
 
     states: Tensor
-    shares: Tensor
+    weights: Tensor
 
 
 def head_inputs(model: Any, **inputs: Any) -> Tensor:
@@ -34,7 +36,12 @@ def head_inputs(model: Any, **inputs: Any) -> Tensor:
 
 
 def token_losses(
-    model: Any, targets: Tensor, *, through: Any = None, lesson: Lesson | None = None, **inputs: Any
+    model: Any,
+    targets: Tensor,
+    *,
+    through: Any = None,
+    distillation: DistillationTarget | None = None,
+    **inputs: Any,
 ) -> Tensor:
     """Return the loss ``[N]`` of each scored token. ``targets[b, t]`` follows input ``[b, t]``.
 
@@ -42,7 +49,7 @@ def token_losses(
     run. Its head is shown one token; the others pass through it here, a chunk at a time, and their
     logits are made again in the backward pass.
 
-    A ``lesson`` changes only the gradient, so that the losses of any two runs can be compared.
+    A ``distillation`` changes only the gradient, so the losses of two runs can be compared.
     """
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     losses: list[Tensor] = []
@@ -56,12 +63,16 @@ def token_losses(
         own = functional.nll_loss(logs, wanted.to(logs.device), reduction="none")
         if not taught:
             return own
-        states, shares = taught
-        mixed = own.lerp(-(logits_of(states).softmax(-1) * logs).sum(-1), shares.to(own))
+        states, weights = taught
+        mixed = own.lerp(-(logits_of(states).softmax(-1) * logs).sum(-1), weights.to(own))
         return own.detach() + (mixed - mixed.detach())
 
     def before(_head: Any, args: tuple[Tensor]) -> Tensor:
-        whole = (args[0], targets, *([lesson.states, lesson.shares] if lesson else []))
+        whole = (
+            args[0],
+            targets,
+            *([distillation.states, distillation.weights] if distillation else []),
+        )
         hidden, *others = (x[(targets != UNSCORED).to(x.device)] for x in whole)
         for chunk in zip(*(x.split(CHUNK) for x in (hidden, *others)), strict=True):
             if len(hidden) > CHUNK and torch.is_grad_enabled():
@@ -77,7 +88,7 @@ def token_losses(
         logits = (model if through is None else through)(**inputs).logits
     ours = _finished(raw[0], config).to(logits) if len(raw) == 1 else None
     if ours is None or not torch.allclose(ours, logits, 0.02, 0.02, equal_nan=True):
-        raise ValueError(
+        raise InputError(
             f"{config.model_type} changes its logits after the head in a way that the chunked "
             "loss does not know"
         )

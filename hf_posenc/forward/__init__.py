@@ -1,0 +1,1 @@
+"""Long sequences in little memory: the chunked loss, losses on tails, and prefix reuse."""
