@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer, DynamicCache
 
 import hf_posenc
-from hf_posenc import text
+from hf_posenc.data import text
 from hf_posenc.forward.prefix_cache import cache_keyword
 
 KEPT = 64

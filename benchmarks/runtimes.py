@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 import hf_posenc
-from hf_posenc import text
+from hf_posenc.data import text
 from hf_posenc.saving.folders import load_tokenizer
 
 STOCK = """

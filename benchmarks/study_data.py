@@ -11,7 +11,8 @@ import re
 import torch
 from torch import Tensor
 
-from hf_posenc import Item, text
+from hf_posenc import Item
+from hf_posenc.data import text
 from hf_posenc.evaluation import prompts
 from hf_posenc.evaluation.catalog import choose_tasks
 

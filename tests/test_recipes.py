@@ -11,7 +11,7 @@ import tiny
 import torch
 
 import hf_posenc
-from hf_posenc import text
+from hf_posenc.data import text
 from hf_posenc.evaluation import catalog, retrieval
 from hf_posenc.training import api, corpus, recall
 from hf_posenc.training.batches import Examples, collate

@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from hf_posenc import text
+from hf_posenc.data import text
 
 DOCUMENTS = ['One, "two".\nThree \u00e9\u4e2d\u2028.', "NA", "x" * 200_000]
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hf_posenc import text
 from hf_posenc.checks import PathLike
+from hf_posenc.data import text
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.task import Item
 

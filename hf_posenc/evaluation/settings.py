@@ -5,7 +5,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from hf_posenc import checks, text
+from hf_posenc import checks
+from hf_posenc.data import text
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation import catalog, filler
 from hf_posenc.evaluation.questions import read_questions

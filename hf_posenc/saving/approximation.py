@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hf_posenc import text
+from hf_posenc.data import text
 from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.patching.api import describe, patch, rotary_info_of
 from hf_posenc.schemes.banded import Banded, DynamicYarn

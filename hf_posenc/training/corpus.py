@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from hf_posenc import text
+from hf_posenc.data import text
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.prompts import Prompter
 from hf_posenc.training.documents import Tokens, conversation_tokens

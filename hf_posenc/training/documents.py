@@ -8,9 +8,9 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from hf_posenc.data.text import Conversation
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.prompts import dated_template
-from hf_posenc.text import Conversation
 
 _STAND_IN = "\ue000"
 
