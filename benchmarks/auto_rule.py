@@ -17,9 +17,9 @@ import torch
 from transformers import AutoTokenizer
 
 import hf_posenc
-from hf_posenc.evaluation.filler import Filler
-from hf_posenc.evaluation.prompts import Prompter
-from hf_posenc.evaluation.retrieval import Passkey
+from hf_posenc.evaluation.tasks.filler import Filler
+from hf_posenc.evaluation.tasks.prompts import Prompter
+from hf_posenc.evaluation.tasks.retrieval import Passkey
 from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.lengths import parse_length
 from hf_posenc.runs.devices import Placement
@@ -79,7 +79,7 @@ def losses(model, ids: list[int], question: list[int], answer: list[int]) -> tup
 
 def keys_found(model, tokenizer, length: int, depths: list[float]) -> list[int]:
     """Count, for each question, the keys whose every token is the likeliest."""
-    prompter, reader, rng = Prompter(tokenizer, chat=False), PrefixCache(model), random.Random(0)
+    prompter, cache, rng = Prompter(tokenizer, chat=False), PrefixCache(model), random.Random(0)
     noise, found = (Filler.repeating(Passkey.noise, tokenizer), 0.0), [0] * len(QUESTIONS)
     for depth in sorted(depths, reverse=True):
         (item,) = Passkey().items(rng)
@@ -88,7 +88,7 @@ def keys_found(model, tokenizer, length: int, depths: list[float]) -> list[int]:
         for index, question in enumerate(QUESTIONS):
             asked = prompter.encode(f"\n{question} {item.prefix}") + key[:-1]
             ids = torch.cat((context.ids, torch.tensor(asked, dtype=torch.int32)))
-            found[index] += torch.cat(list(reader.read(ids, len(key)))).argmax(1).tolist() == key
+            found[index] += torch.cat(list(cache.prefill(ids, len(key)))).argmax(1).tolist() == key
     return found
 
 

@@ -15,7 +15,7 @@ import torch
 
 import hf_posenc
 from hf_posenc import checks
-from hf_posenc.evaluation.statistics import where
+from hf_posenc.evaluation.reporting.statistics import where
 from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.folder import write_json
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hf_posenc.evaluation.statistics import where
+from hf_posenc.evaluation.reporting.statistics import where
 from hf_posenc.runs import plots
 
 Rows = dict[str, dict[str, Any]]

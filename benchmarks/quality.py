@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 import hf_posenc
-from hf_posenc.evaluation.statistics import where
+from hf_posenc.evaluation.reporting.statistics import where
 from hf_posenc.lengths import parse_length
 
 

@@ -12,9 +12,9 @@ import time
 import torch
 
 import hf_posenc
-from hf_posenc.evaluation.plan import FULL, Plan
-from hf_posenc.evaluation.scoring import SENTENCE
-from hf_posenc.evaluation.settings import Settings
+from hf_posenc.evaluation.tasks.plan import FULL, Plan
+from hf_posenc.evaluation.tasks.scoring import SENTENCE
+from hf_posenc.evaluation.tasks.settings import Settings
 from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import load_tokenizer
 

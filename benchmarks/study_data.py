@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hf_posenc import Item
 from hf_posenc.data import text
-from hf_posenc.evaluation import prompts
-from hf_posenc.evaluation.catalog import choose_tasks
+from hf_posenc.evaluation.tasks import prompts
+from hf_posenc.evaluation.tasks.catalog import choose_tasks
 
 LENGTH = 64
 TASKS = {

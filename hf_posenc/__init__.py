@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from hf_posenc.evaluation.api import evaluate as evaluate
-    from hf_posenc.evaluation.task import Item as Item
+    from hf_posenc.evaluation.tasks.item import Item as Item
     from hf_posenc.patching.api import describe as describe
     from hf_posenc.patching.api import patch as patch
     from hf_posenc.patching.api import patched as patched
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `hf-posenc --help` does not wait for torch.
 _EXPORTS = {
     "evaluation.api": ["evaluate"],
-    "evaluation.task": ["Item"],
+    "evaluation.tasks.item": ["Item"],
     "patching.api": ["describe", "patch", "patched", "unpatch"],
     "saving.exporting": ["export"],
     "saving.folders": ["load", "save"],

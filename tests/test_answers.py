@@ -6,10 +6,10 @@ import torch
 from tiny import gap, logits
 
 import hf_posenc
-from hf_posenc.evaluation import scoring
-from hf_posenc.evaluation.answers import Answerer
-from hf_posenc.evaluation.plan import FULL, Plan
-from hf_posenc.evaluation.settings import Settings
+from hf_posenc.evaluation.running.local import Answerer
+from hf_posenc.evaluation.tasks import scoring
+from hf_posenc.evaluation.tasks.plan import FULL, Plan
+from hf_posenc.evaluation.tasks.settings import Settings
 from hf_posenc.forward.prefix_cache import CHUNK, PrefixCache
 
 
@@ -50,16 +50,16 @@ def test_answers_equal_those_of_plain_calls(method, family):
 
 def test_a_prompt_reads_the_same_whatever_came_before_and_shares_its_beginning():
     model, ids = hf_posenc.patch(tiny.model(), factor=8).bfloat16(), tiny.tokens(250)[0].int()
-    (fresh,) = PrefixCache(model).read(ids)
-    reader, fed = PrefixCache(model), []
-    list(reader.read(torch.cat((ids[:200], ids[:30]))))
-    reader.extend([5, 6])
+    (fresh,) = PrefixCache(model).prefill(ids)
+    cache, fed = PrefixCache(model), []
+    list(cache.prefill(torch.cat((ids[:200], ids[:30]))))
+    cache.extend([5, 6])
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: fed.append(args[0].numel()))
-    assert next(reader.read(ids)).equal(fresh)
+    assert next(cache.prefill(ids)).equal(fresh)
     assert sum(fed) == 250 - 4 * 48
-    (wide,) = PrefixCache(model).read(ids, sharing=100)
+    (wide,) = PrefixCache(model).prefill(ids, sharing=100)
     fed.clear()
-    assert next(reader.read(ids, sharing=100)).equal(wide)
+    assert next(cache.prefill(ids, sharing=100)).equal(wide)
     assert fed == [250 - 2 * 48]
 
 
@@ -69,9 +69,9 @@ def test_a_checkpoint_with_stock_dynamic_scaling_is_read_in_one_pass():
             rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
         )
 
-    reader, ids = PrefixCache(build()), tiny.tokens(200)
-    list(reader.read(ids[0].int()))
-    (found,) = reader.read(ids[0, :120].int())
+    cache, ids = PrefixCache(build()), tiny.tokens(200)
+    list(cache.prefill(ids[0].int()))
+    (found,) = cache.prefill(ids[0, :120].int())
     assert gap(found, logits(build(), ids[:, :120])[0, -1:]) < 1e-4
 
 
@@ -86,12 +86,12 @@ def test_perplexity_makes_no_length_by_vocabulary_tensor():
 
 
 class Scripted:
-    """A reader that writes a given text."""
+    """A cache that writes a given text."""
 
     def __init__(self, ids):
         self.left = iter(ids)
 
-    def read(self, ids, sharing):
+    def prefill(self, ids, sharing):
         yield self.extend(ids)
 
     def extend(self, ids):
@@ -120,7 +120,7 @@ def test_thinking_is_not_scored_and_cut_off_answers_are_told_apart(
     tokenizer = tiny.tokenizer(chat_template="{{ messages[0].content }}\nbot:" + opening)
     plan = make_plan(tokenizer, max_new_tokens=48)
     trial, answerer = plan.trials[0], Answerer(tiny.model(), plan.prompter)
-    answerer.reader = Scripted(tokenizer.encode(written.replace("KEY", trial.item.answers[0])))
+    answerer.cache = Scripted(tokenizer.encode(written.replace("KEY", trial.item.answers[0])))
     found = answerer.answer(trial)
     assert (found["correct"], found["status"]) == (correct, status)
 
@@ -162,7 +162,7 @@ def test_an_answer_may_hold_a_full_stop():
 
     plan = make_plan(tokenizer := tiny.tokenizer(), tasks=[City()])
     answerer = Answerer(tiny.model(), plan.prompter)
-    answerer.reader = Scripted(tokenizer.encode(" St. Louis.<eos>"))
+    answerer.cache = Scripted(tokenizer.encode(" St. Louis.<eos>"))
     assert answerer.answer(plan.trials[0])["correct"]
 
 

@@ -12,7 +12,7 @@ import torch
 from launching import two_processes
 
 import hf_posenc
-from hf_posenc.evaluation.answers import Answerer
+from hf_posenc.evaluation.running.local import Answerer
 from hf_posenc.runs.folder import RunFolder
 
 SMALL = {"lengths": "256,512", "depths": "0.2,0.8", "trials": 1, "max_new_tokens": 4}

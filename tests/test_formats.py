@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import hf_posenc
-from hf_posenc.evaluation.report import write_outputs
+from hf_posenc.evaluation.reporting.report import write_outputs
 from hf_posenc.inspection import attention_views
 from hf_posenc.runs.folder import RunFolder
 from hf_posenc.schemes.registry import to_dict

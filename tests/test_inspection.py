@@ -9,8 +9,8 @@ from largest import LargestTensor
 from tiny import gap, tokens
 
 import hf_posenc
-from hf_posenc.evaluation.plan import Plan
-from hf_posenc.evaluation.settings import Settings
+from hf_posenc.evaluation.tasks.plan import Plan
+from hf_posenc.evaluation.tasks.settings import Settings
 from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.inspection import attention
 
@@ -45,12 +45,12 @@ def test_shares_and_entropy_are_those_of_the_whole_matrix(family, method):
 @pytest.mark.parametrize("method", ["yarn", "dynamic-ntk", "auto", "dca", "alibi", "deberta"])
 def test_past_the_window_the_weights_shown_give_the_layers_output(method):
     model = hf_posenc.patch(tiny.model(num_key_value_heads=4), method, factor=4)
-    layer, reader, ids = model.model.layers[1].self_attn, PrefixCache(model), tokens(100)
+    layer, cache, ids = model.model.layers[1].self_attn, PrefixCache(model), tokens(100)
     values, outputs = [], []
     layer.v_proj.register_forward_hook(lambda _m, _x, out: values.append(out[0]))
     layer.o_proj.register_forward_pre_hook(lambda _m, x: outputs.append(x[0][0]))
-    list(reader.read(ids[0, :97].int()))
-    shares = reader.attention(ids[0, 97:].tolist())[1]
+    list(cache.prefill(ids[0, :97].int()))
+    shares = cache.attention(ids[0, 97:].tolist())[1]
     mixed = torch.einsum("hts,shd->thd", shares, torch.cat(values).view(100, 4, 16))
     assert gap(mixed.flatten(1), outputs[-1]) < 1e-4
 

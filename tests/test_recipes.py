@@ -12,7 +12,7 @@ import torch
 
 import hf_posenc
 from hf_posenc.data import text
-from hf_posenc.evaluation import catalog, retrieval
+from hf_posenc.evaluation.tasks import catalog, retrieval
 from hf_posenc.training import api, corpus, recall
 from hf_posenc.training.batches import Examples, collate
 from hf_posenc.training.documents import Tokens

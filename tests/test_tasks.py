@@ -7,9 +7,9 @@ import pytest
 import tiny
 from solver import SOLVERS
 
-from hf_posenc.evaluation import catalog
-from hf_posenc.evaluation.plan import FULL, NO_FILLER, NO_PREMISES, Plan
-from hf_posenc.evaluation.settings import Settings
+from hf_posenc.evaluation.tasks import catalog
+from hf_posenc.evaluation.tasks.plan import FULL, NO_FILLER, NO_PREMISES, Plan
+from hf_posenc.evaluation.tasks.settings import Settings
 
 TOKENIZER = tiny.tokenizer()
 REASONING = list(catalog.choose_tasks("reasoning"))

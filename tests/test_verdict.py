@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from hf_posenc.evaluation import statistics
-from hf_posenc.evaluation.verdict import verdict
+from hf_posenc.evaluation.reporting import statistics
+from hf_posenc.evaluation.reporting.verdict import verdict
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def evaluate(
 
 def show(results: dict[str, Any], out: Path) -> None:
     """Print a run's tables and its verdict."""
-    from hf_posenc.evaluation import tables
+    from hf_posenc.evaluation.reporting import tables
 
     shown = [tables.task_table(results, *pair) for pair in tables.model_tasks(results)]
     for table in shown + tables.short_prompt_tables(results):

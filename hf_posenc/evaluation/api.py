@@ -11,13 +11,13 @@ import transformers
 import hf_posenc
 from hf_posenc.checks import PathLike
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation import statistics
-from hf_posenc.evaluation.plan import SHORT_TOKENS, Plan
-from hf_posenc.evaluation.runner import Runner
-from hf_posenc.evaluation.settings import Settings
-from hf_posenc.evaluation.statistics import Record
-from hf_posenc.evaluation.subjects import EvaluatedModel, choose_subjects, fingerprint
-from hf_posenc.evaluation.verdict import verdict
+from hf_posenc.evaluation.reporting import statistics
+from hf_posenc.evaluation.reporting.statistics import Record
+from hf_posenc.evaluation.reporting.verdict import verdict
+from hf_posenc.evaluation.running.models import EvaluatedModel, choose_models, fingerprint
+from hf_posenc.evaluation.running.runner import Runner
+from hf_posenc.evaluation.tasks.plan import SHORT_TOKENS, Plan
+from hf_posenc.evaluation.tasks.settings import Settings
 from hf_posenc.lengths import doublings, parse_length
 from hf_posenc.patching.api import patched, record_of, window_in_force
 from hf_posenc.runs.devices import Placement, dtype_name
@@ -70,7 +70,7 @@ def evaluate(
     is_main_process = placement.processes.rank == 0
     if folder and is_main_process:
         folder.check()
-    subjects = choose_subjects(model, tokenizer)
+    subjects = choose_models(model, tokenizer)
     placed = any(value is not None for value in (device, dtype, device_map, attn_implementation))
     if placed and all(subject.preloaded for subject in subjects):
         raise InputError("A loaded model runs as it is. Give its name to set a device or a dtype.")
@@ -118,7 +118,7 @@ def evaluate(
         notes += [note for subject, schemes, _ in work for note in _idle(subject, schemes)]
         results = _results(stored | sources, runs, items, notes)
         if folder and is_main_process:
-            from hf_posenc.evaluation.report import write_outputs
+            from hf_posenc.evaluation.reporting.report import write_outputs
 
             write_outputs(results, folder.path)
     return results

@@ -49,27 +49,27 @@ class PrefixCache:
         self._device = torch.device("cpu") if weight.is_meta else weight.device
         self._chunk = CHUNK.get(self._device.type, CHUNK_ELSEWHERE)
         self._one_pass = _switches_by_length(model)
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drop the cache. Made without a config, it keeps the keys of sliding layers too."""
         self._cache = DynamicCache()
         self._known = torch.zeros(0, dtype=torch.int32)
 
-    def read(self, ids: Tensor, keep: int = 1, sharing: int | None = None) -> Iterator[Tensor]:
+    def prefill(self, ids: Tensor, keep: int = 1, sharing: int | None = None) -> Iterator[Tensor]:
         """Fill the cache with ``ids``, and yield the logits of the last ``keep``, in pieces.
 
         ``sharing`` says that other prompts have no more than so many first tokens in common.
         """
         if self._one_pass:
             # Stock dynamic scaling keeps its longest length until it meets a short input.
-            self.forget()
+            self.reset()
             self.extend([0])
         chunk = len(ids) if self._one_pass else self._chunk
         narrow = (len(ids) if sharing is None else sharing) // chunk * chunk
         common = min(len(self._known), len(ids) - keep, narrow)
         shared = int((ids[:common] == self._known[:common]).cumprod(0).sum()) // chunk * chunk
-        self.rewind(shared)
+        self.crop(shared)
         starts = [*range(shared, narrow, chunk), *range(narrow, len(ids), WIDER * chunk)]
         for start, stop in itertools.pairwise([*starts, len(ids)]):
             wanted = min(stop - start, stop - (len(ids) - keep))
@@ -94,10 +94,10 @@ class PrefixCache:
             config._attn_implementation_internal = own
         return [shares[0].float().cpu() for shares in layers]
 
-    def rewind(self, length: int) -> None:
+    def crop(self, length: int) -> None:
         """Keep only the first ``length`` tokens."""
         if length == 0:
-            self.forget()
+            self.reset()
         elif (extra := self._cache.get_seq_length() - length) > 0:
             self._cache.crop(-extra)
         self._known = self._known[: length // self._chunk * self._chunk]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.plan import FULL, Plan, Trial
-from hf_posenc.evaluation.settings import Settings
+from hf_posenc.evaluation.tasks.plan import FULL, Plan, Trial
+from hf_posenc.evaluation.tasks.settings import Settings
 from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.lengths import doublings
 from hf_posenc.patching.api import describe, window_in_force
@@ -49,7 +49,7 @@ def trials_of(plan: Plan) -> list[Trial]:
     return found
 
 
-def _looked(reader: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
+def _looked(cache: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
     """Return the share on the premises, the entropy and an even share, ``[3, layers, heads]``.
 
     Each is a mean over the tokens that predict the right answer.
@@ -60,9 +60,9 @@ def _looked(reader: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
         answer = prompt.choices[list(item.choices).index(item.answers[0])]
     else:
         answer = plan.prompter.encode(f" {item.answers[0]}")
-    for _ in reader.read(prompt.ids[:-1], sharing=max(prompt.offsets)):
+    for _ in cache.prefill(prompt.ids[:-1], sharing=max(prompt.offsets)):
         pass
-    layers = reader.attention([int(prompt.ids[-1]), *answer[:-1]])
+    layers = cache.attention([int(prompt.ids[-1]), *answer[:-1]])
     premises = torch.zeros(layers[0].shape[-1])
     for start, end in zip(prompt.offsets, prompt.ends, strict=True):
         premises[start:end] = 1
@@ -73,9 +73,9 @@ def _looked(reader: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
 
 def measure(model: Any, plan: Plan, advance: Callable[[str], None]) -> dict[str, Any]:
     """Return the contents of ``attention.json``, for the scheme in force."""
-    reader, found, trials = PrefixCache(model), defaultdict(list), trials_of(plan)
+    cache, found, trials = PrefixCache(model), defaultdict(list), trials_of(plan)
     for trial in trials:
-        found[trial.length].append(_looked(reader, plan, trial))
+        found[trial.length].append(_looked(cache, plan, trial))
         advance(f"{len(trial.prompt.ids):,} tokens")
     means = {length: torch.stack(found[length]).mean(0) for length in plan.settings.lengths}
     scheme = describe(model)

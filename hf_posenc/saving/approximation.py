@@ -41,7 +41,7 @@ def approximate_in_place(model: Any, tokenizer: Any) -> dict[str, Any]:
     ids, scored = torch.tensor(tokens, dtype=torch.int32), min(SCORED, len(tokens) // 4)
 
     def logits() -> torch.Tensor:
-        return torch.cat(list(PrefixCache(model).read(ids[:-1], scored)))
+        return torch.cat(list(PrefixCache(model).prefill(ids[:-1], scored)))
 
     before = logits()
     stock = nearest_stock(ours, rotary_info_of(model).with_window(ours.original_length).rope)

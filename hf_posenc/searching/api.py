@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.subjects import choose_subjects, fingerprint
+from hf_posenc.evaluation.running.models import choose_models, fingerprint
 from hf_posenc.patching.api import resolve, rotary_info_of
 from hf_posenc.patching.modes import evaluating
 from hf_posenc.runs.devices import Placement, dtype_name
@@ -75,7 +75,7 @@ def search(
     wanted, placement = Linear(**size), Placement.choose(device, dtype)
     is_main_process = placement.processes.rank == 0
     path, folder = _destination(out, is_main_process)
-    (evaluated,) = choose_subjects([model], tokenizer)
+    (evaluated,) = choose_models([model], tokenizer)
     if evaluated.preloaded and (device or dtype):
         raise InputError("A loaded model runs as it is. Give its name to set a device or a dtype.")
     sized, rotary = resolve(evaluated.outline, wanted)

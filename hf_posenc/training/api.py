@@ -13,9 +13,9 @@ import transformers
 from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.api import evaluate
-from hf_posenc.evaluation.plan import Plan
-from hf_posenc.evaluation.settings import Settings
-from hf_posenc.evaluation.subjects import EvaluatedModel
+from hf_posenc.evaluation.running.models import EvaluatedModel
+from hf_posenc.evaluation.tasks.plan import Plan
+from hf_posenc.evaluation.tasks.settings import Settings
 from hf_posenc.patching.api import describe, patch, saved_scheme, window_in_force
 from hf_posenc.runs.devices import Placement, dtype_name
 from hf_posenc.runs.folder import RunFolder, write_json, write_text

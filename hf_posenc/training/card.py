@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from hf_posenc.evaluation import tables
+from hf_posenc.evaluation.reporting import tables
 from hf_posenc.runs import plots
 from hf_posenc.runs.folder import write_text
 from hf_posenc.schemes.base import SCHEMES

@@ -10,7 +10,7 @@ from typing import Any
 
 from hf_posenc.data import text
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.prompts import Prompter
+from hf_posenc.evaluation.tasks.prompts import Prompter
 from hf_posenc.training.documents import Tokens, conversation_tokens
 from hf_posenc.training.recipe import Data, Source
 

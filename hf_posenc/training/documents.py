@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_posenc.data.text import Conversation
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.prompts import dated_template
+from hf_posenc.evaluation.tasks.prompts import dated_template
 
 _STAND_IN = "\ue000"
 

@@ -8,9 +8,9 @@ from typing import Any
 from hf_posenc import checks
 from hf_posenc.data import text
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation import catalog, filler
-from hf_posenc.evaluation.questions import read_questions
-from hf_posenc.evaluation.task import QUESTIONS, Item
+from hf_posenc.evaluation.tasks import catalog, filler
+from hf_posenc.evaluation.tasks.item import QUESTIONS, Item
+from hf_posenc.evaluation.tasks.questions import read_questions
 from hf_posenc.lengths import parse_lengths
 from hf_posenc.schemes.specs import listed
 

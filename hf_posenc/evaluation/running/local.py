@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation import scoring
-from hf_posenc.evaluation.plan import Trial
-from hf_posenc.evaluation.prompts import Prompt, Prompter
-from hf_posenc.evaluation.task import QUESTIONS, Item
+from hf_posenc.evaluation.tasks import scoring
+from hf_posenc.evaluation.tasks.item import QUESTIONS, Item
+from hf_posenc.evaluation.tasks.plan import Trial
+from hf_posenc.evaluation.tasks.prompts import Prompt, Prompter
 from hf_posenc.forward.prefix_cache import PrefixCache
 
 DONE, CUT_OFF, OUT_OF_MEMORY = "done", "cut-off", "out-of-memory"
@@ -21,7 +21,7 @@ class Answerer:
     """Greedy answers and likelihoods from one model, under the scheme that is in force."""
 
     def __init__(self, model: Any, prompter: Prompter) -> None:
-        self.reader, self._prompter = PrefixCache(model), prompter
+        self.cache, self._prompter = PrefixCache(model), prompter
         ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self._ends = {
             prompter.tokenizer.eos_token_id,
@@ -31,7 +31,7 @@ class Answerer:
 
     def forget(self) -> None:
         """Drop all that is kept from earlier trials."""
-        self.reader.forget()
+        self.cache.reset()
         self._written = None
 
     def answer(self, trial: Trial) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class Answerer:
         return self._choose(trial, trial.item)
 
     def _read(self, prompt: Prompt) -> Tensor:
-        (logits,) = self.reader.read(prompt.ids, sharing=max(prompt.offsets, default=None))
+        (logits,) = self.cache.prefill(prompt.ids, sharing=max(prompt.offsets, default=None))
         return _finite(logits)
 
     def _greedy(self, prompt: Prompt) -> Iterator[int]:
@@ -54,13 +54,13 @@ class Answerer:
         tokens = self._written[1]
         for index in itertools.count():
             if index == len(tokens):
-                tokens.append(int(self.reader.extend(tokens[-1:]).argmax()))
+                tokens.append(int(self.cache.extend(tokens[-1:]).argmax()))
             yield tokens[index]
 
     def _loss(self, trial: Trial) -> float:
         ids, total = trial.prompt.ids, 0.0
         targets = ids[-trial.tokens :]
-        for logits in self.reader.read(ids[:-1], trial.tokens, sharing=0):
+        for logits in self.cache.prefill(ids[:-1], trial.tokens, sharing=0):
             total -= _likelihood(logits, targets[: len(logits)].tolist())
             targets = targets[len(logits) :]
         return total / trial.tokens
@@ -68,9 +68,9 @@ class Answerer:
     def _choose(self, trial: Trial, item: Item) -> dict[str, Any]:
         first, likelihoods = self._read(trial.prompt), {}
         for choice, ids in zip(item.choices, trial.prompt.choices, strict=True):
-            rest = [self.reader.extend(ids[:-1])] if len(ids) > 1 else []
+            rest = [self.cache.extend(ids[:-1])] if len(ids) > 1 else []
             likelihoods[choice] = _likelihood(torch.cat([first, *rest]), ids)
-            self.reader.rewind(len(trial.prompt.ids))
+            self.cache.crop(len(trial.prompt.ids))
         best = max(likelihoods, key=likelihoods.__getitem__)
         outcome = {"status": DONE, "answer": best, "correct": best in item.answers}
         return outcome | {"log_likelihoods": likelihoods}

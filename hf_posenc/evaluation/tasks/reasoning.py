@@ -11,7 +11,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hf_posenc import checks
-from hf_posenc.evaluation.task import MOST_DISTRACTORS, MOST_HOPS, REASONING, Item, made_up_words
+from hf_posenc.evaluation.tasks.item import (
+    MOST_DISTRACTORS,
+    MOST_HOPS,
+    REASONING,
+    Item,
+    made_up_words,
+)
 
 Words = Iterator[str]
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from statistics import NormalDist, fmean
 from typing import Any
 
-from hf_posenc.evaluation.answers import CUT_OFF, OUT_OF_MEMORY
-from hf_posenc.evaluation.plan import FULL, NO_FILLER, SHORT
-from hf_posenc.evaluation.task import PERPLEXITY, QUESTIONS
+from hf_posenc.evaluation.running.local import CUT_OFF, OUT_OF_MEMORY
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, QUESTIONS
+from hf_posenc.evaluation.tasks.plan import FULL, NO_FILLER, SHORT
 
 Record = dict[str, Any]
 KEPT_SHARE = 0.8

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jinja2
 
-from hf_posenc.evaluation import plots, statistics, tables
-from hf_posenc.evaluation.plan import FULL
-from hf_posenc.evaluation.statistics import Record, grouped, where
+from hf_posenc.evaluation.reporting import plots, statistics, tables
+from hf_posenc.evaluation.reporting.statistics import Record, grouped, where
+from hf_posenc.evaluation.tasks.plan import FULL
 from hf_posenc.runs.folder import write_json, write_text
 
 _FAILURES_PER_TASK = 4
@@ -40,7 +40,7 @@ def write_outputs(results: Record, folder: Path) -> None:
         sections.append(section)
     for name, image in images.items():
         (folder / name).write_bytes(image)
-    loader = jinja2.PackageLoader("hf_posenc.evaluation", ".")
+    loader = jinja2.PackageLoader("hf_posenc.evaluation.reporting", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     page = environment.get_template("report.jinja").render(
         results=results,

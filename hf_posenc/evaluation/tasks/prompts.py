@@ -11,9 +11,9 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.filler import Filler
-from hf_posenc.evaluation.scoring import THINK, UNTHINK
-from hf_posenc.evaluation.task import Item
+from hf_posenc.evaluation.tasks.filler import Filler
+from hf_posenc.evaluation.tasks.item import Item
+from hf_posenc.evaluation.tasks.scoring import THINK, UNTHINK
 
 _MARK = "<hf_posenc content>"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")

@@ -5,9 +5,9 @@ import io
 from dataclasses import dataclass
 from typing import Any
 
-from hf_posenc.evaluation.plan import FULL, IN_WINDOW, NO_FILLER, NO_PREMISES, SHORT
-from hf_posenc.evaluation.statistics import Record, grouped, method_label, where
-from hf_posenc.evaluation.task import PERPLEXITY, QUESTIONS
+from hf_posenc.evaluation.reporting.statistics import Record, grouped, method_label, where
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, QUESTIONS
+from hf_posenc.evaluation.tasks.plan import FULL, IN_WINDOW, NO_FILLER, NO_PREMISES, SHORT
 from hf_posenc.lengths import format_length
 
 _CSV_COLUMNS = (

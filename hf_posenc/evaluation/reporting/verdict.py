@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from hf_posenc.evaluation.answers import OUT_OF_MEMORY
-from hf_posenc.evaluation.plan import FULL, NO_FILLER
-from hf_posenc.evaluation.statistics import (
+from hf_posenc.evaluation.reporting.statistics import (
     PASSAGES_TO_TELL,
     Record,
     grouped,
@@ -15,7 +13,9 @@ from hf_posenc.evaluation.statistics import (
     summary,
     where,
 )
-from hf_posenc.evaluation.task import PERPLEXITY, QUESTIONS, REASONING, RETRIEVAL
+from hf_posenc.evaluation.running.local import OUT_OF_MEMORY
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, QUESTIONS, REASONING, RETRIEVAL
+from hf_posenc.evaluation.tasks.plan import FULL, NO_FILLER
 from hf_posenc.lengths import format_length
 
 Limits = dict[tuple[str, str], float]

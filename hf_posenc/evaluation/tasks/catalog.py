@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation import reasoning, retrieval
-from hf_posenc.evaluation.task import PERPLEXITY, REASONING, RETRIEVAL
+from hf_posenc.evaluation.tasks import reasoning, retrieval
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, REASONING, RETRIEVAL
 from hf_posenc.lengths import parse_length
 from hf_posenc.schemes.specs import listed, parse_spec, spec_of
 

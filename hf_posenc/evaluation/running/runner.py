@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from hf_posenc.evaluation.answers import OUT_OF_MEMORY, Answerer
-from hf_posenc.evaluation.plan import Plan, Trial
-from hf_posenc.evaluation.statistics import Record
+from hf_posenc.evaluation.reporting.statistics import Record
+from hf_posenc.evaluation.running.local import OUT_OF_MEMORY, Answerer
+from hf_posenc.evaluation.tasks.plan import Plan, Trial
 from hf_posenc.runs.devices import Processes, out_of_memory
 from hf_posenc.runs.folder import RunFolder
 

@@ -4,9 +4,9 @@ import math
 import textwrap
 from typing import Any
 
-from hf_posenc.evaluation.plan import FULL
-from hf_posenc.evaluation.statistics import Record, grouped, method_label, summary, where
-from hf_posenc.evaluation.task import PERPLEXITY
+from hf_posenc.evaluation.reporting.statistics import Record, grouped, method_label, summary, where
+from hf_posenc.evaluation.tasks.item import PERPLEXITY
+from hf_posenc.evaluation.tasks.plan import FULL
 from hf_posenc.lengths import format_length
 from hf_posenc.runs import plots
 

@@ -74,7 +74,7 @@ class EvaluatedModel:
             yield model
 
 
-def choose_subjects(models: Any, tokenizer: Any) -> list[EvaluatedModel]:
+def choose_models(models: Any, tokenizer: Any) -> list[EvaluatedModel]:
     """Return subjects for one model, a list of them, or a mapping from labels to them."""
     if not isinstance(models, Mapping):
         several = models if isinstance(models, list | tuple) else [models]

@@ -5,7 +5,7 @@ from typing import Any
 from hf_posenc.checks import PathLike
 from hf_posenc.data import text
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.task import Item
+from hf_posenc.evaluation.tasks.item import Item
 
 
 def read_questions(path: PathLike) -> dict[str, Item]:

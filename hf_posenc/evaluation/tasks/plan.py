@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation import prompts
-from hf_posenc.evaluation.catalog import Perplexity
-from hf_posenc.evaluation.filler import Filler
-from hf_posenc.evaluation.prompts import Prompt, Prompter
-from hf_posenc.evaluation.retrieval import Passkey
-from hf_posenc.evaluation.settings import Settings
-from hf_posenc.evaluation.task import PERPLEXITY, QUESTIONS, REASONING, RETRIEVAL, Item
+from hf_posenc.evaluation.tasks import prompts
+from hf_posenc.evaluation.tasks.catalog import Perplexity
+from hf_posenc.evaluation.tasks.filler import Filler
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, QUESTIONS, REASONING, RETRIEVAL, Item
+from hf_posenc.evaluation.tasks.prompts import Prompt, Prompter
+from hf_posenc.evaluation.tasks.retrieval import Passkey
+from hf_posenc.evaluation.tasks.settings import Settings
 
 FULL, NO_FILLER, NO_PREMISES, SHORT = "full", "no-filler", "no-premises", "short"
 IN_WINDOW = "in-window"

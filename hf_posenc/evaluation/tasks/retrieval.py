@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hf_posenc import checks
-from hf_posenc.evaluation.task import MOST_DISTRACTORS, MOST_HOPS, RETRIEVAL, Item, made_up_words
+from hf_posenc.evaluation.tasks.item import (
+    MOST_DISTRACTORS,
+    MOST_HOPS,
+    RETRIEVAL,
+    Item,
+    made_up_words,
+)
 
 
 def _numbers(rng: random.Random, count: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""What the answers show: scores, intervals, the verdict, tables and plots."""
