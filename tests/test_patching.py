@@ -93,7 +93,7 @@ def test_lengths_and_names_as_people_type_them(length):
     ],
 )
 def test_bad_input_leaves_the_model_as_it_was(first, method, options, message):
-    model = patch(tiny.model(), first or "none", factor=4)
+    model = patch(tiny.model(), first, factor=4) if first else tiny.model()
     before = state(model)
     with pytest.raises(ValueError, match=message):
         patch(model, method, **options)
@@ -101,18 +101,9 @@ def test_bad_input_leaves_the_model_as_it_was(first, method, options, message):
 
 
 def test_a_patch_that_fails_half_way_restores_the_one_before():
-    model = patch(
-        tiny.model(
-            "gpt_oss",
-            "eager",
-            num_local_experts=4,
-            rope_parameters={"rope_type": "default", "rope_theta": 1e4},
-        ),
-        "yarn",
-        factor=4,
-    )
+    model = patch(tiny.model("doge", "eager"), "yarn", factor=4)
     before = state(model)
-    with pytest.raises(ValueError, match="attention sinks"):
+    with pytest.raises(ValueError, match="Use a static method"):
         patch(model, factor=4)
     assert state(model) == before
 

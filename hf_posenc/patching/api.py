@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from hf_posenc.errors import InputError
-from hf_posenc.patching import parameters, settings
+from hf_posenc.patching import parameters, settings, weightless
 from hf_posenc.patching.rotary_info import (
     RotaryInfo,
     find_decoder,
@@ -20,18 +20,30 @@ from hf_posenc.patching.rotary_info import (
 )
 from hf_posenc.patching.settings import Record
 from hf_posenc.patching.state import Model, record_in, state_of, switch
+from hf_posenc.patching.window import STATED, ContextWindow, read_window
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
 
 
 def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
-    """Give ``model`` a longer context, in place, and return it.
+    """Give a model a longer context, in place.
 
-    ``method`` is a name from ``methods()`` or a scheme such as ``Yarn(factor=4)``. The keywords
-    are ``max_length`` or ``factor``, ``original_length``, and the method's own options. A second
-    patch replaces the first, and ``"none"`` returns to the scheme that the model was saved with.
-    An encoding keeps its parameters when it is patched in again, as for another length.
-    Bad input raises ``ValueError`` and leaves the model as it was.
+    The patch proves itself on a few tokens, and warns if it rightly changes nothing. A second
+    patch replaces the first. An encoding keeps its parameters when it is patched in again, as for
+    another length.
+
+    Args:
+        model: A transformers model with a rotary embedding, alone or inside peft.
+        method: A name from ``methods()``, or a scheme such as ``Yarn(factor=4)``. ``"none"``
+            returns to the scheme that the model was saved with, if any.
+        **options: ``max_length`` or ``factor``, ``original_length``, and the method's own options.
+
+    Returns:
+        ``model``.
+
+    Raises:
+        ValueError: If an option is bad, or the model cannot take the method. The model is then
+            left as it was.
     """
     scheme = registry.build(method, options)
     decoder = find_decoder(model)
@@ -40,6 +52,12 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
         # peft may have wrapped them since.
         state.saved_weights = weights
     if scheme is None:
+        if given := [f"{key}={value}" for key, value in options.items() if value is not None]:
+            warnings.warn(
+                f"The method none extends nothing, so {' and '.join(given)} has no effect. "
+                "Name another method, such as auto.",
+                stacklevel=2,
+            )
         return switch(model, state.saved, state.saved_weights)
     resolved, rotary = resolve(model, scheme)
     if state.saved and state.saved.replaces_rope and type(resolved) is not type(state.saved):
@@ -49,25 +67,59 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
             stacklevel=2,
         )
     earlier = (describe(model), weights), (state.saved, state.saved_weights)
-    switch(model, resolved, parameters.carried(resolved, earlier))
+    if no_weights := weightless.has_no_weights(decoder):
+        switch(weightless.runnable_copy(model), resolved, check=True)
+    switch(model, resolved, parameters.carried(resolved, earlier), check=not no_weights)
     _warn_of_limits(resolved, rotary, original_config(model))
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Give ``model`` back its own positions, attention back end and config, and return it."""
+    """Give a model back its own positions, attention back end and config.
+
+    Args:
+        model: A model, patched or not.
+
+    Returns:
+        ``model``.
+
+    Raises:
+        ValueError: If ``model`` is no loaded model.
+    """
     return model if describe(model) is None else switch(model, None)
 
 
 def describe(model: nn.Module) -> Scheme | None:
-    """Return the scheme in force with all its values filled in, or None."""
+    """Say which scheme a model runs under.
+
+    Args:
+        model: A model, patched or not.
+
+    Returns:
+        The scheme with all its values filled in, or None.
+
+    Raises:
+        ValueError: If ``model`` is no loaded model, or the scheme in its config is damaged.
+    """
     record = record_of(model)
     return None if record is None else record.scheme
 
 
 @contextlib.contextmanager
 def patched(model: Model, method: str | Scheme = "auto", **options: Any) -> Iterator[Model]:
-    """Patch ``model`` inside a ``with`` block, and then restore the scheme it had before."""
+    """Patch a model inside a ``with`` block, and then restore the scheme that it had before.
+
+    Args:
+        model: As for ``patch``.
+        method: As for ``patch``.
+        **options: As for ``patch``.
+
+    Returns:
+        A context manager that gives ``model``.
+
+    Raises:
+        ValueError: As ``patch`` does.
+    """
     before, weights = describe(model), parameters.held(find_decoder(model))
     patch(model, method, **options)
     try:
@@ -99,8 +151,13 @@ def rotary_info_of(model: nn.Module) -> RotaryInfo:
     return inspect_rotary(type(state_of(find_decoder(model)).stock_rotary), original_config(model))
 
 
+def context_window(model: nn.Module, rotary: RotaryInfo) -> ContextWindow:
+    """Return the trained length and the reach of a model as it is without a scheme."""
+    return read_window(original_config(model), rotary.scaled_type)
+
+
 def window_of(model: nn.Module) -> int:
-    """Return the length that the model was trained on, as its saved scheme or its config says."""
+    """Return the length that a patch extends from, as the saved scheme or the config says."""
     saved = saved_scheme(model)
     return (saved.original_length if saved else None) or rotary_info_of(model).rope.window
 
@@ -117,6 +174,9 @@ def resolve(model: nn.Module, scheme: Scheme) -> tuple[Scheme, RotaryInfo]:
     if scheme.original_length is None and (window := window_of(model)) != rotary.rope.window:
         scheme = replace(scheme, original_length=window)
     resolved = scheme.resolve(rotary.rope)
+    if not scheme.origin:
+        source = context_window(model, rotary).source
+        resolved = replace(resolved, origin=resolved.origin.replace(STATED, source))
     return resolved, rotary.with_window(resolved.original_length)
 
 

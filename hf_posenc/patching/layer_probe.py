@@ -1,129 +1,191 @@
-"""Learn how each layer uses its rotary embedding, by running two tokens through the model."""
+"""Learn how each attention layer uses its rotary embedding, by running two tokens through it."""
 
-import contextlib
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_posenc.attention.rotation import rotate
 from hf_posenc.errors import InputError
-from hf_posenc.patching.modes import evaluating
-from hf_posenc.patching.rotary_info import FULL, RotaryInfo
+from hf_posenc.patching.modes import attention_implementation, trial_inputs, trial_run
+from hf_posenc.patching.rotary_info import RotaryInfo
 from hf_posenc.schemes.rope import Pairing
 
 NAME = "hf_posenc_probe"
+STATIC_ONLY = "Use a static method, such as yarn, which leaves its attention as it is."
 _DISTANCE = 1000
 _TOLERANCE = 0.03
+_KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
+_PAIRINGS: tuple[Pairing, ...] = ("half", "interleaved")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One attention layer. ``pairing`` is None if it has no rotary embedding."""
+    """The traits of one attention layer.
+
+    Attributes:
+        table_type: The key of its frequencies in ``RotaryInfo.ropes``.
+        pairing: Which dimensions rotate together, or None if it has no rotary embedding.
+        sliding_window: How many tokens it sees, if not all.
+        kv_heads: The number of key heads that it hands to the attention function.
+        rotary_offset: The first rotated dimension of a head. Latent attention rotates the last.
+    """
 
     table_type: str | None
     pairing: Pairing | None
     sliding_window: int | None
+    kv_heads: int
+    rotary_offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """What one layer handed to the attention function."""
+
+    module: nn.Module
+    query: Tensor
+    key: Tensor
+    mask: Any
+    keywords: dict[str, Any]
+
+
+_CALLS: ContextVar[list[_Call]] = ContextVar(NAME)
 
 
 def _record(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if NAME not in kwargs or kwargs.get("s_aux") is not None:
-        raise InputError(
-            f"{type(module).__name__} has attention sinks or hides its inputs, so only the static "
-            "methods, such as yarn, can patch it"
-        )
-    kwargs[NAME].layers[module.layer_idx] = (k.float().cpu(), None if mask is None else int(mask))
-    # With no attention output, both tokens stay equal in every layer, up to their rotation.
+    _CALLS.get().append(_Call(module, q.float().cpu(), k.float().cpu(), attention_mask, kwargs))
+    # With no attention output, both rows stay equal in every layer, up to their rotation.
     return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[-1]), None
 
 
-def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor | None:
-    return None if local_size is None else torch.tensor(local_size, device="cpu")
+def _window_as_mask(
+    *, mask_function: Any, local_size: int | None = None, device: Any = "cpu", **_: Any
+) -> Tensor:
+    """Stand in for a mask: 0 for full attention, else the window, or -1 if it is not causal."""
+    zero = torch.zeros(1, dtype=torch.long, device=device)
+    sees_ahead = bool(mask_function(zero, zero, zero, zero + 1))
+    return torch.full((1, 1, 1, 1), -1 if sees_ahead else local_size or 0, device=device)
 
 
 AttentionInterface.register(NAME, _record)
 AttentionMaskInterface.register(NAME, _window_as_mask)
 
 
-class _Findings:
-    """Not a dict, which accelerate would copy as it moves a layer's inputs."""
-
-    def __init__(self) -> None:
-        self.layers: dict[int, tuple[Tensor, int | None]] = {}
-
-
 def probing(config: Any) -> bool:
-    """Whether the call in hand is a probe."""
+    """Return whether the forward pass in hand is a probe."""
     return bool(config._attn_implementation == NAME)
 
 
 def probe(decoder: Any, rotary: RotaryInfo) -> dict[int, Layer]:
-    """Return the traits of each layer. The decoder must hold its own unscaled tables."""
-    config, findings = decoder.config, _Findings()
-    types = getattr(config, "layer_types", None) or [FULL] * config.num_hidden_layers
-    if odd := set(types) - {FULL, "sliding_attention"}:
-        raise InputError(
-            f"Only the static methods, such as yarn, can patch layers of type {', '.join(odd)}"
-        )
-    weight = decoder.get_input_embeddings().weight
-    device = "cpu" if weight.is_meta else weight.device
-    token = torch.randn(weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
-    implementation = config._attn_implementation_internal
-    config._attn_implementation_internal = NAME
+    """Return the traits of each attention layer.
+
+    Args:
+        decoder: A decoder whose rotary module gives the frequencies in ``rotary``.
+        rotary: The traits of that module.
+
+    Returns:
+        The layers by their ``layer_idx``. Linear and convolutional layers are left out.
+
+    Raises:
+        InputError: If the layers attend in a way that our attention cannot reproduce.
+    """
+    config, name = decoder.config, type(decoder).__name__
+    inputs = trial_inputs(decoder, [[0, 1], [_DISTANCE, _DISTANCE + 1]])
+    calls: list[_Call] = []
+    token = _CALLS.set(calls)
     try:
-        with torch.no_grad(), evaluating(decoder), _autocast(decoder, torch.device(device)):
-            decoder.forward(
-                inputs_embeds=token.to(device, weight.dtype).repeat(1, 2, 1),
-                position_ids=torch.tensor([[0, _DISTANCE]], device=device),
-                attention_mask=torch.ones(1, 2, dtype=torch.long, device=device),
-                use_cache=False,
-                **{NAME: findings},
-            )
-    except (AttributeError, TypeError) as error:
+        with trial_run(decoder), attention_implementation(config, NAME):
+            decoder.forward(**inputs)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         raise InputError(
-            f"{type(decoder).__name__} does not attend as Llama does ({error}), so only the "
-            "static methods, such as yarn, can patch it"
+            f"{name} does not run with another attention function ({error}). {STATIC_ONLY}"
         ) from error
     finally:
-        config._attn_implementation_internal = implementation
+        _CALLS.reset(token)
 
-    layers = {}
-    for index, (keys, window) in findings.layers.items():
-        kind = None if None in rotary.ropes else types[index]
-        pairing = _pairing(keys, rotary, kind) if kind in rotary.ropes else None
-        layers[index] = Layer(kind, pairing, window)
-    if len(layers) != config.num_hidden_layers or not any(x.pairing for x in layers.values()):
+    layers: dict[int, Layer] = {}
+    for call in calls:
+        if reason := _unsupported(call):
+            raise InputError(f"{type(call.module).__name__} {reason}. {STATIC_ONLY}")
+        layer = _traits(call, rotary, config)
+        if layers.setdefault(vars(call.module)["layer_idx"], layer) != layer:
+            raise InputError(f"{name} attends in two ways within one layer. {STATIC_ONLY}")
+    if not calls:
+        raise InputError(f"{name} does not use transformers' attention interface. {STATIC_ONLY}")
+    if not any(layer.pairing for layer in layers.values()):
         raise InputError(
-            f"Found no rotated attention to patch in the layers of {type(decoder).__name__}"
+            f"No attention layer of {name} uses its rotary embedding, so there is nothing to "
+            "extend. Run it unpatched."
         )
     return layers
 
 
-def _autocast(decoder: Any, device: torch.device) -> Any:
-    """Training keeps norms and embeddings in fp32 among 16-bit layers, which needs autocast."""
-    dtypes = {weight.dtype for weight in decoder.parameters()}
-    halves = dtypes & {torch.bfloat16, torch.float16}
-    mixed = halves and torch.float32 in dtypes
-    return torch.autocast(device.type, halves.pop()) if mixed else contextlib.nullcontext()
+def _unsupported(call: _Call) -> str | None:
+    """Return what a layer does that our attention would lose."""
+    tensors = {key for key, value in call.keywords.items() if isinstance(value, Tensor)}
+    if extra := sorted(tensors - _KNOWN_TENSORS):
+        return f"selects or biases its keys by {', '.join(extra)}"
+    if not isinstance(call.mask, Tensor) or call.mask.numel() != 1:
+        return "builds an attention mask of its own"
+    if call.mask < 0:
+        return "lets tokens see later ones"
+    if not isinstance(vars(call.module).get("layer_idx"), int):
+        return "does not say which layer it is"
+    if call.query.shape[2] != 2 or call.key.shape[2] != 2:
+        return "attends over other keys than those of its tokens"
+    return None
 
 
-def _pairing(keys: Tensor, rotary: RotaryInfo, kind: str | None) -> Pairing | None:
-    first, second = keys.split(1, dim=2)
-    angles = rotary.ropes[kind].table.angles(torch.tensor([_DISTANCE], device="cpu")).cpu()
-    guesses: dict[Pairing | None, Tensor] = {
-        "half": rotate(first, angles.cos(), angles.sin(), "half"),
-        "interleaved": rotate(first, angles.cos(), angles.sin(), "interleaved"),
-        None: first,
+def _traits(call: _Call, rotary: RotaryInfo, config: Any) -> Layer:
+    """Find the rotation that takes the first row's keys and queries to the second's."""
+    window, index = int(call.mask) or None, vars(call.module)["layer_idx"]
+    layer_types = getattr(config, "layer_types", None) or []
+    layer_type = layer_types[index] if index < len(layer_types) else None
+    if layer_type == "chunked_attention":
+        raise InputError(f"This model attends in chunks. {STATIC_ONLY}")
+    table_type = None if None in rotary.ropes else layer_type
+    unrotated = Layer(table_type, None, window, kv_heads=call.key.shape[1])
+    guesses = []
+    if table_type in rotary.ropes:
+        spare = call.key.shape[-1] - rotary.ropes[table_type].width
+        offsets = dict.fromkeys((0, spare) if spare >= 0 else ())
+        guesses = [
+            replace(unrotated, pairing=pairing, rotary_offset=offset)
+            for offset in offsets
+            for pairing in _PAIRINGS
+        ]
+    guesses.append(unrotated)
+    errors = {
+        guess: max(_error(x, guess, rotary) for x in (call.key, call.query)) for guess in guesses
     }
-    errors = {pairing: float((guess - second).norm()) for pairing, guess in guesses.items()}
     best = min(errors, key=errors.__getitem__)
-    if not errors[best] <= _TOLERANCE * float(second.norm()):
+    if not errors[best] <= _TOLERANCE:
         raise InputError(
-            "This model does not rotate its keys as Llama does, so only the static methods, such "
-            "as yarn, can patch it"
+            f"{type(call.module).__name__} does not rotate its queries and keys as Llama does, or "
+            f"changes them afterwards. {STATIC_ONLY}"
         )
     return best
+
+
+def _error(x: Tensor, guess: Layer, rotary: RotaryInfo) -> float:
+    """Return how far the second row of ``x``, ``[2, H, T, D]``, is from the first one rotated.
+
+    Only directions are compared, since some layers scale their queries by position.
+    """
+    first, second = nn.functional.normalize(x, dim=-1)
+    if guess.pairing is not None:
+        angles = rotary.ropes[guess.table_type].table.inv_freq.cpu() * _DISTANCE
+        pairs = torch.arange(len(angles), device="cpu")
+        a, b = (
+            (pairs, pairs + len(pairs)) if guess.pairing == "half" else (2 * pairs, 2 * pairs + 1)
+        )
+        a, b = a + guess.rotary_offset, b + guess.rotary_offset
+        rotated = torch.complex(first[..., a], first[..., b]) * torch.exp(1j * angles)
+        first[..., a], first[..., b] = rotated.real, rotated.imag
+    return float((first - second).norm() / second.norm().clamp(min=1e-12))

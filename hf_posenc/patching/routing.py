@@ -57,6 +57,8 @@ class Router:
     def _wiring(self, layer: Layer) -> Wiring:
         rope = self.rotary.ropes.get(layer.table_type, self.rotary.rope)
         scheme, window = self.scheme, layer.sliding_window
+        if layer.rotary_offset:
+            raise InputError("Latent attention takes only the static methods, such as yarn")
         if scheme._stands_for_static:
             fits = layer.pairing is None or layer.table_type != self.rotary.scaled_type
         else:

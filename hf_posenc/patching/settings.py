@@ -1,27 +1,23 @@
-"""What a patch writes into the config: stock settings where they exist, and its own record."""
+"""The rope settings in a config, and the record of the patch that replaced them."""
 
 import contextlib
 import copy
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers.utils import logging
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
-from hf_posenc.patching.rotary_info import RotaryInfo, inspect_rotary, settings_of
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.rope import RopeTable
-from hf_posenc.schemes.static import Static
 
 FORMAT_VERSION = 1
 RECORD = "hf_posenc"
 NEEDS_PLUGIN = "load this model with hf_posenc.load"
 _FIELDS = ("max_position_embeddings", "rope_parameters")
+_ADDED_ON_LOADING = ("type", "max_position_embeddings", "original_max_position_embeddings")
 
 Settings = dict[str, Any]
 """A config's ``max_position_embeddings`` and ``rope_parameters``."""
@@ -72,7 +68,11 @@ def write(config: Any, settings: Settings, record: Record | None = None) -> None
 
 
 def stored_record(config: Any) -> Record | None:
-    """Return the record in a config that was loaded from disk."""
+    """Return the record in a config that was loaded from disk, unless its settings were edited.
+
+    Raises:
+        InputError: If the record is damaged, or settings that need the plugin were edited.
+    """
     if (stored := getattr(config, RECORD, None)) is None:
         return None
     record = Record.from_dict(stored)
@@ -89,71 +89,11 @@ def stored_record(config: Any) -> Record | None:
 
 def agree(expected: Any, found: Any) -> bool:
     """Compare settings, apart from keys that transformers adds as it loads them."""
-    if isinstance(expected, dict) and isinstance(found, dict):
-        return all(agree(value, found.get(key)) for key, value in expected.items())
-    return bool(expected == found)
-
-
-def for_scheme(
-    scheme: Scheme, rotary: RotaryInfo, rotary_class: Any, config: Any
-) -> tuple[Settings, RopeTable | None]:
-    """Return settings under which stock transformers gives the scheme's logits, or cannot load.
-
-    With them comes stock's table for them, if any. It differs from the scheme's in rounding alone,
-    but positions magnify that, so it is the one to use.
-
-    ``config`` is the unpatched one. Each candidate is tried on a fresh config and rotary module,
-    since some families reject or rename rope types.
-    """
-    kind, rope = rotary.scaled_type, rotary.rope
-    own = settings_of(config, kind)
-
-    def candidate(parameters: dict[str, Any]) -> Settings:
-        whole = parameters if kind is None else {**config.rope_parameters, kind: parameters}
-        return {"max_position_embeddings": scheme.target_length, "rope_parameters": whole}
-
-    if scheme.is_identity(rope):
-        return read(config), None
-    shape = {key: own[key] for key in ("rope_theta", "partial_rotary_factor") if key in own}
-    if isinstance(scheme, Static) and not (table := scheme.rope_table(rope)).start_tokens:
-        divisors = rope.own_divisors * rope.table.inv_freq / table.inv_freq
-        general = {
-            "rope_type": "longrope",
-            "short_factor": divisors.tolist(),
-            "long_factor": divisors.tolist(),
-            "factor": scheme.scaling_factor,
-            "attention_factor": table.attention_factor,
-            "original_max_position_embeddings": rope.window,
-        }
-        for parameters in filter(None, (scheme.rope_parameters(rope), general)):
-            loaded = _reloaded(config, candidate(shape | parameters))
-            if loaded is not None and (stock := _matching(table, kind, rotary_class, loaded)):
-                return read(loaded), stock
-    unknown_type = candidate(shape | {"rope_type": NEEDS_PLUGIN})
-    if _reloaded(config, unknown_type) is not None:
-        return unknown_type, None
-    # This family would refuse to save an unknown type. A base that is no number stops it too.
-    return candidate(shape | {"rope_type": "default", "rope_theta": NEEDS_PLUGIN}), None
-
-
-def _reloaded(config: Any, settings: Settings) -> Any:
-    """Return the config as it would load with these settings, or None if it rejects them."""
-    data = config.to_dict() | copy.deepcopy(settings)
-    # Each family validates in its own way, with its own exception types.
-    with quiet(), contextlib.suppress(Exception):
-        return type(config).from_dict(data)
-    return None
-
-
-def _matching(
-    table: RopeTable, kind: str | None, rotary_class: Any, config: Any
-) -> RopeTable | None:
-    with quiet(), contextlib.suppress(ValueError):
-        stock = inspect_rotary(rotary_class, config).ropes[kind].table
-        same = torch.allclose(stock.inv_freq, table.inv_freq, rtol=1e-5, atol=0)
-        if same and math.isclose(stock.attention_factor, table.attention_factor, rel_tol=1e-6):
-            return stock
-    return None
+    if not (isinstance(expected, dict) and isinstance(found, dict)):
+        return bool(expected == found)
+    added = {key: found[key] for key in found.keys() - expected.keys() - set(_ADDED_ON_LOADING)}
+    idle = all(v is None or (k, v) == ("partial_rotary_factor", 1) for k, v in added.items())
+    return idle and all(agree(value, found.get(key)) for key, value in expected.items())
 
 
 @contextlib.contextmanager

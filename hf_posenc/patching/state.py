@@ -1,15 +1,17 @@
 """Put a resolved scheme into a decoder, and take it out again."""
 
 import copy
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch import nn
 
-from hf_posenc.patching import parameters, routing, settings
+from hf_posenc.patching import parameters, routing, settings, stock_settings
 from hf_posenc.patching.generation import KeptCache
-from hf_posenc.patching.rotary import Rotary
-from hf_posenc.patching.rotary_info import find_decoder, inspect_rotary
+from hf_posenc.patching.rotary import Rotary, put_modules
+from hf_posenc.patching.rotary_info import ROTARY, find_decoder, inspect_rotary, rotary_modules
+from hf_posenc.patching.self_check import SelfCheck
 from hf_posenc.patching.settings import Record
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.static import Static
@@ -21,14 +23,22 @@ _STATE = "_hf_posenc"
 
 @dataclass(eq=False)
 class State:
-    """What a decoder needs to become stock again, and the scheme that it was saved with."""
+    """What a decoder needs to become stock again, and the scheme that it was saved with.
 
-    stock_rotary: nn.Module
+    ``stock_rotaries`` holds the stock rotary modules by their paths. Most decoders have one.
+    """
+
+    stock_rotaries: dict[str, Any]
     saved: Scheme | None = None
     record: Record | None = None
     implementation: str | None = None
     hooks: list[Any] = field(default_factory=list)
     saved_weights: nn.Module | None = None
+
+    @property
+    def stock_rotary(self) -> Any:
+        """The stock module that stood at ``decoder.rotary_emb``."""
+        return self.stock_rotaries[ROTARY]
 
 
 def record_in(decoder: Any) -> Record | None:
@@ -43,14 +53,31 @@ def state_of(decoder: Any) -> State:
         assert isinstance(state, State)
         return state
     if (record := settings.stored_record(decoder.config)) is None:
-        return State(decoder.rotary_emb)
+        return State(rotary_modules(decoder))
     config = copy.deepcopy(decoder.config)
     settings.write(config, record.original)
-    return State(type(decoder.rotary_emb)(config), record.scheme, record)
+    configs = stock_settings.rotary_configs(decoder, config)
+    stock = {path: type(decoder.rotary_emb)(own) for path, own in configs.items()}
+    return State(stock, record.scheme, record)
 
 
-def switch(model: Model, scheme: Scheme | None, weights: nn.Module | None = None) -> Model:
-    """Replace the scheme in force with a resolved one, or else leave it in force."""
+def switch(
+    model: Model, scheme: Scheme | None, weights: nn.Module | None = None, *, check: bool = False
+) -> Model:
+    """Replace the scheme in force. On any error, the earlier one stays in force.
+
+    Args:
+        model: The model to change in place.
+        scheme: A resolved scheme, or None for the stock model.
+        weights: The parameters of an encoding, if they are not to start untrained.
+        check: Whether to prove the scheme on a few tokens.
+
+    Returns:
+        ``model``.
+
+    Raises:
+        InputError: If the model cannot take the scheme.
+    """
     decoder = find_decoder(model)
     state = state_of(decoder)
     before = None if state.record is None else state.record.scheme
@@ -60,11 +87,11 @@ def switch(model: Model, scheme: Scheme | None, weights: nn.Module | None = None
     _remove(decoder, state)
     try:
         if scheme is not None:
-            _install(model, state, scheme, weights)
+            _install(model, state, scheme, weights, check)
     except BaseException:
         _remove(decoder, state)
         if before is not None:
-            _install(model, state, before, weights_before)
+            _install(model, state, before, weights_before, check=False)
         raise
     finally:
         if state.record is None and state.saved is None:
@@ -82,20 +109,27 @@ def _own_config(model: nn.Module) -> None:
             vars(module)["config"] = copy.deepcopy(config, copies)
 
 
-def _install(model: nn.Module, state: State, scheme: Scheme, weights: nn.Module | None) -> None:
+def _install(
+    model: nn.Module, state: State, scheme: Scheme, weights: nn.Module | None, check: bool
+) -> None:
     decoder = find_decoder(model)
     config, stock = decoder.config, type(state.stock_rotary)
     rotary = inspect_rotary(stock, config).with_window(scheme.original_length)
-    written, stock_table = settings.for_scheme(scheme, rotary, stock, config)
+    written, stock_table = stock_settings.for_scheme(scheme, rotary, decoder)
+    self_check = None
+    if check and not scheme.is_identity(rotary.rope):
+        self_check = SelfCheck(model, scheme, rotary, written)
     state.record = Record(scheme, settings.read(config), written)
     parameters.attach(decoder, weights or parameters.fresh(decoder, scheme))
     if scheme.replaces_rope and not scheme.keeps_rope:
         rotary = rotary.without_rotation()
     if not scheme.is_identity(rotary.rope):
-        tables = {kind: rope.table for kind, rope in rotary.ropes.items()}
+        tables = rotary.tables
         if isinstance(scheme, Static):
             tables[rotary.scaled_type] = stock_table or scheme.rope_table(rotary.rope)
-        decoder.rotary_emb = Rotary(rotary, tables)
+        put_modules(
+            decoder, {p: Rotary(rotary, tables, m) for p, m in state.stock_rotaries.items()}
+        )
         state.hooks.append(KeptCache(model))
         if isinstance(scheme, ByQuery):
             hooks = routing.Router(decoder, scheme, rotary)
@@ -107,6 +141,8 @@ def _install(model: nn.Module, state: State, scheme: Scheme, weights: nn.Module 
         warning = routing.LengthWarning(config, scheme.target_length)
         state.hooks.append(decoder.rotary_emb.register_forward_pre_hook(warning, with_kwargs=True))
     settings.write(config, written, state.record)
+    if self_check is not None and (remark := self_check.finish()):
+        warnings.warn(remark, stacklevel=4)
 
 
 def _remove(decoder: Any, state: State) -> None:
@@ -119,9 +155,11 @@ def _remove(decoder: Any, state: State) -> None:
         decoder.config._attn_implementation_internal = state.implementation
     settings.write(decoder.config, state.record.original)
     weight = next(decoder.parameters())
-    if not weight.is_meta and any(buffer.is_meta for buffer in state.stock_rotary.buffers()):
-        state.stock_rotary = type(state.stock_rotary)(copy.deepcopy(decoder.config))
-    decoder.rotary_emb = state.stock_rotary
-    if not weight.is_meta and not hasattr(state.stock_rotary, "_hf_hook"):
-        state.stock_rotary.to(weight.device)
+    for path, stock in state.stock_rotaries.items():
+        if not weight.is_meta and any(buffer.is_meta for buffer in stock.buffers()):
+            config = decoder.config if path == ROTARY else stock.config
+            stock = state.stock_rotaries[path] = type(stock)(copy.deepcopy(config))
+        if not weight.is_meta and not hasattr(stock, "_hf_hook"):
+            stock.to(weight.device)
+    put_modules(decoder, state.stock_rotaries)
     state.record = None

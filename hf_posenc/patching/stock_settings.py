@@ -1,0 +1,181 @@
+"""Choose the rope settings that a patch writes into the config.
+
+Stock transformers must give the scheme's logits under them, or fail to load. Attention layers read
+these settings too: DeepSeek's take their softmax scale from ``mscale_all_dim`` and ``factor``, and
+Ministral 3's scale queries by ``llama_4_scaling_beta`` and the original length. So every key is
+kept, but for those that only shape the frequencies.
+"""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hf_posenc.errors import InputError
+from hf_posenc.patching.rotary_info import (
+    ROTARY,
+    RotaryInfo,
+    inspect_rotary,
+    rotary_modules,
+    settings_of,
+)
+from hf_posenc.patching.settings import NEEDS_PLUGIN, Settings, quiet, read
+from hf_posenc.patching.window import ORIGINAL, read_window
+from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.rope import Rope, RopeTable
+from hf_posenc.schemes.static import Static
+
+_PLAIN_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor"}
+_FREQUENCY_KEYS = {
+    *("type", "rope_type", "rope_theta", "attention_factor", "beta_fast", "beta_slow", "truncate"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+}
+_STOPPED = 1e30
+"""The LongRoPE factor of a pair that does not rotate. JSON has no infinity."""
+
+
+def for_scheme(
+    scheme: Scheme, rotary: RotaryInfo, decoder: Any
+) -> tuple[Settings, RopeTable | None]:
+    """Return the settings to write for a scheme.
+
+    Each candidate is tried on a fresh config and rotary module, since some families reject or
+    rename rope types.
+
+    Args:
+        scheme: A resolved scheme.
+        rotary: The traits of the stock rotary module, with the scheme's window.
+        decoder: The decoder, without a scheme.
+
+    Returns:
+        The settings, and the frequencies that stock transformers computes from them, if it loads
+        them. Those differ from the scheme's in rounding alone, but positions magnify that, so they
+        are the ones to use.
+
+    Raises:
+        InputError: If the decoder has several rotary modules that differ.
+    """
+    config, layer_type, rope = decoder.config, rotary.scaled_type, rotary.rope
+    own = settings_of(config, layer_type)
+
+    def candidate(parameters: dict[str, Any]) -> Settings:
+        whole = {**config.rope_parameters, layer_type: parameters} if layer_type else parameters
+        return {"max_position_embeddings": scheme.target_length, "rope_parameters": whole}
+
+    if scheme.is_identity(rope):
+        stated = config.max_position_embeddings
+        states_less = stated < scheme.target_length == read_window(config, layer_type).reach
+        return read(config) | (candidate(dict(own)) if states_less else {}), None
+    several = len(rotary_modules(decoder)) > 1
+    if several and _stock_table(rope.table, layer_type, decoder, config) is None:
+        raise InputError(
+            f"The layers of {type(decoder).__name__} rotate by different bases, and a patch "
+            "extends one. Scale rope_parameters in the model's config instead."
+        )
+    if isinstance(scheme, Static) and not (table := scheme.rope_table(rope)).start_tokens:
+        for parameters in _candidates(scheme, rope, table, own):
+            if (loaded := _reloaded(config, candidate(parameters))) is None:
+                continue
+            stock = _stock_table(table, layer_type, decoder, loaded)
+            if stock and (own.keys() <= _PLAIN_KEYS or _builds_same_layers(decoder, loaded)):
+                return read(loaded), stock
+    own = {key: value for key, value in own.items() if key != "type"}
+    unknown_type = candidate(own | {"rope_type": NEEDS_PLUGIN})
+    if NEEDS_PLUGIN in str(getattr(_reloaded(config, unknown_type), "rope_parameters", None)):
+        return unknown_type, None
+    # This family would refuse to save an unknown type. A base that is no number stops it too.
+    return candidate(_kept(own) | {"rope_type": "default", "rope_theta": NEEDS_PLUGIN}), None
+
+
+def rotary_configs(decoder: Any, config: Any) -> dict[str, Any]:
+    """Return the config of each rotary module, by its path, in a decoder built from ``config``."""
+    if len(rotary_modules(decoder)) == 1:
+        return {ROTARY: config}
+    return {path: m.config for path, m in rotary_modules(_skeleton(decoder, config)).items()}
+
+
+def _kept(own: dict[str, Any]) -> dict[str, Any]:
+    unused = {"factor"} if own["rope_type"] in ("default", "dynamic") else set()
+    return {k: v for k, v in own.items() if k not in _FREQUENCY_KEYS | unused and v is not None}
+
+
+def _candidates(
+    scheme: Static, rope: Rope, table: RopeTable, own: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """Yield rope settings that may give ``table``, those that most runtimes read first."""
+    base, kept = {"rope_theta": own["rope_theta"]}, _kept(own)
+    # Where these two exist, they take the place of attention_factor.
+    kept |= {key: table.attention_factor for key in ("short_mscale", "long_mscale") if key in own}
+    if named := scheme.rope_parameters(rope):
+        yield base | named | kept
+    if own["rope_type"] in ("linear", "proportional"):
+        yield own | {"factor": own.get("factor", 1.0) * scheme.scaling_factor}
+    # LongRoPE with equal lists holds any frequencies, whatever its factor and original length.
+    divisors = rope.own_divisors * rope.table.inv_freq / table.inv_freq
+    divisors = divisors.where(table.inv_freq > 0, _STOPPED).tolist()
+    general = {
+        "rope_type": "longrope",
+        "short_factor": divisors,
+        "long_factor": list(divisors),
+        "factor": scheme.scaling_factor,
+        "attention_factor": table.attention_factor,
+        ORIGINAL: rope.window,
+    }
+    whole_head = {} if table.inv_freq.all() else {"partial_rotary_factor": 1.0}
+    yield base | general | kept | whole_head
+
+
+def _reloaded(config: Any, settings: Settings) -> Any:
+    """Return the config as it would load with these settings, or None if it rejects them."""
+    data = config.to_dict() | copy.deepcopy(settings)
+    # Each family validates in its own way, with its own exception types.
+    with quiet(), contextlib.suppress(Exception):
+        return type(config).from_dict(data)
+    return None
+
+
+def _stock_table(
+    wanted: RopeTable, layer_type: str | None, decoder: Any, config: Any
+) -> RopeTable | None:
+    """Return the frequencies that ``config`` gives, if all rotary modules get the wanted ones."""
+    with quiet(), contextlib.suppress(LookupError, TypeError, ValueError):
+        tables = [
+            inspect_rotary(type(decoder.rotary_emb), own).tables[layer_type]
+            for own in rotary_configs(decoder, config).values()
+        ]
+        if all(
+            table.inv_freq.shape == wanted.inv_freq.shape
+            and torch.allclose(table.inv_freq, wanted.inv_freq, rtol=1e-5, atol=2 / _STOPPED)
+            and math.isclose(table.attention_factor, wanted.attention_factor, rel_tol=1e-6)
+            for table in tables
+        ):
+            return tables[0]
+    return None
+
+
+def _builds_same_layers(decoder: Any, loaded: Any) -> bool:
+    """Whether layers built under the new rope settings get the same numbers, such as scaling."""
+    changed = copy.deepcopy(decoder.config)
+    changed.rope_parameters = loaded.rope_parameters
+
+    def numbers(config: Any) -> list[dict[str, float]]:
+        skeleton = _skeleton(decoder, config)
+        others = (m for m in skeleton.modules() if type(m) is not type(skeleton.rotary_emb))
+        return [{k: v for k, v in vars(m).items() if isinstance(v, int | float)} for m in others]
+
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        return numbers(changed) == numbers(decoder.config)
+    return False
+
+
+def _skeleton(decoder: Any, config: Any) -> Any:
+    """Build a decoder of the same class, without weights."""
+    config = copy.deepcopy(config)
+    config._attn_implementation_internal = "eager"
+    # FSDP gives a sharded module a class of its own, which cannot be built.
+    stock = next(c for c in type(decoder).__mro__ if not c.__module__.startswith("torch."))
+    with quiet(), torch.device("meta"):
+        return stock(config)

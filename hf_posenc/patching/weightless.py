@@ -1,0 +1,57 @@
+"""Run a model that was built on the meta device, in little time and memory.
+
+A patch tries itself on a few tokens. A model that was built from its config alone, as ``inspect``
+builds it, has no values to try. Its copy here has the same layers and shapes, and made-up weights.
+"""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_LARGE = 2**22
+
+
+def has_no_weights(decoder: nn.Module) -> bool:
+    """Return whether weights are on the meta device, other than by offloading."""
+    offloaded = any(hasattr(module, "_hf_hook") for module in decoder.modules())
+    return not offloaded and any(weight.is_meta for weight in decoder.parameters())
+
+
+def runnable_copy(model: nn.Module) -> Any:
+    """Return a copy of ``model`` on the CPU in fp32, whose large products are skipped."""
+    generator = torch.Generator().manual_seed(0)
+    values: dict[int, Any] = {
+        id(weight): nn.Parameter(_random(weight.shape, generator), requires_grad=False)
+        for weight in model.parameters()
+    }
+    for buffer in model.buffers():
+        ones = buffer.is_floating_point()
+        value = torch.tensor(1.0) if ones else torch.tensor(0, dtype=buffer.dtype)
+        values[id(buffer)] = value.expand(buffer.shape)
+    twin = copy.deepcopy(model, values)
+    for module in twin.modules():
+        weights = list(module.parameters(recurse=False))
+        if isinstance(module, nn.Linear):
+            if type(module) is nn.Linear or module.weight.numel() > _LARGE:
+                vars(module)["forward"] = functools.partial(_resize, module.weight[:, 0])
+        elif "Expert" in type(module).__name__ and any(weight.ndim == 3 for weight in weights):
+            vars(module)["forward"] = _pass_through
+    return twin
+
+
+def _random(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Return random values whose rows overlap in memory, so that they take next to none."""
+    values = torch.randn(sum(shape) + 1, generator=generator, device="cpu")
+    return (values if len(shape) > 1 else 1 + values / 4).as_strided(shape, [1] * len(shape))
+
+
+def _resize(column: Tensor, x: Tensor) -> Tensor:
+    """Stand in for a linear layer, with one input feature for each output feature."""
+    return (x[..., torch.arange(len(column)) % x.shape[-1]] * column).tanh()
+
+
+def _pass_through(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return hidden_states
