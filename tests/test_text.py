@@ -1,14 +1,17 @@
 """Text files as people save them."""
 
 import csv
+import gzip
 import io
 import json
 
+import datasets
+import fsspec
 import pyarrow
 import pytest
 from pyarrow import parquet
 
-from hf_posenc.data import text
+from hf_posenc.data import loaders, text
 
 DOCUMENTS = ['One, "two".\nThree \u00e9\u4e2d\u2028.', "NA", "x" * 200_000]
 
@@ -51,9 +54,48 @@ def test_parquet_a_folder_and_a_named_column(tmp_path):
     assert list(text.documents(tmp_path)) == ["first", *["other"] * 4]
 
 
-def test_a_dataset_name_streams(tmp_path, monkeypatch):
-    import datasets
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.JSON", "a.csv"])
+def test_a_compressed_file_gives_the_same_documents_or_is_refused_if_cut_short(
+    name, compression, tmp_path
+):
+    with fsspec.open(path := tmp_path / f"{name}.{compression}", "wb", compression="infer") as file:
+        file.write(CONTENTS[name].encode())
+    assert list(text.documents(path)) == DOCUMENTS
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(ValueError, match="Cannot read"):
+        list(text.documents(path))
 
+
+def test_a_downloaded_dataset_gives_its_train_split_and_names_what_is_skipped(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"):
+        parquet.write_table(pyarrow.table({"text": [name]}), tmp_path / f"data/{name}.parquet")
+    for name in ("README.md", "logo.png", ".gitattributes"):
+        (tmp_path / name).write_text("Not data.")
+    with pytest.warns(UserWarning, match=r"README\.md.*test-00000.*logo\.png"):
+        assert [name[:11] for name in text.documents(tmp_path)] == ["train-00000", "train-00001"]
+    assert list(text.documents(tmp_path / "**" / "test-*")) == ["test-00000-of-00001"]
+    with pytest.raises(ValueError, match="No file matches"):
+        list(text.documents(tmp_path / "*.jsonl"))
+
+
+def test_arrow_folders(tmp_path):
+    train, test = (datasets.Dataset.from_dict({"text": rows}) for rows in (DOCUMENTS, ["other"]))
+    train.save_to_disk(tmp_path / "one", num_shards=2)
+    assert list(text.documents(tmp_path / "one")) == DOCUMENTS
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "splits")
+    with pytest.warns(UserWarning, match="not in the train split"):
+        assert list(text.documents(tmp_path / "splits")) == DOCUMENTS
+
+
+def test_a_large_text_file_is_read_in_parts_and_no_further_than_needed(tmp_path, monkeypatch):
+    monkeypatch.setattr(loaders, "DOCUMENT_CHARACTERS", 100)
+    (path := tmp_path / "a.txt").write_bytes(b"A line of 20 bytes.\n" * 200_000 + b"\xff")
+    assert next(text.documents(path)) == "\n".join(["A line of 20 bytes."] * 5)
+
+
+def test_a_dataset_name_streams(tmp_path, monkeypatch):
     (path := tmp_path / "a.jsonl").write_text(CONTENTS["a.jsonl"], "utf-8")
     load, calls = datasets.load_dataset, []
 
@@ -83,9 +125,13 @@ def test_conversations(tmp_path):
         ("a.jsonl", b'{"a": "x", "b": "y"}', "columns are: a, b"),
         ("a.jsonl", b'{"text": 5}', "expected text"),
         ("a.csv", b"id\n1\n2", "no column named 'text'"),
-        ("a.csv", b"id,text\n1,a, b", "row 2, has 3 fields"),
+        ("a.csv", b"id,text\n1,a, b", "row 2, has more fields"),
+        ("a.csv", b"id,text\n" + b"1,a\n" * 1023 + b"1,a,b,c", "more fields|Expected 3 fields"),
+        ("a.csv", b"id,text\n1,a,b,c", "more fields|Expected 3 fields"),
+        ("a.csv", b"id,text\n1,two\nlines", "row 3, has fewer fields"),
+        ("a.jsonl.gz", gzip.compress(CONTENTS["a.jsonl"].encode())[:-20], "Cannot read"),
         ("a.csv", b'id,text\n1,"a', "Cannot read"),
-        ("a.parquet", b"text", "not a Parquet file"),
+        ("a.parquet", b"text", "Cannot read.*Parquet"),
         ("a.pdf", b"text", "must end in"),
     ],
 )

@@ -17,7 +17,7 @@ OriginalLength = Annotated[
 Text = Annotated[
     str | None,
     Option(
-        help="A .txt, .md, .jsonl, .json, .csv or .parquet file, a folder of them, or a dataset.",
+        help="A text, JSON, CSV, Parquet or Arrow file, a folder, a glob pattern, or a dataset.",
         show_default="Python's language reference",
     ),
 ]

@@ -1,0 +1,67 @@
+"""What ``train`` returns, which is also the contents of ``training.json``."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class SourceSummary(TypedDict):
+    """How many ``sequences`` were read of a source, and how many were ``drawn`` from those."""
+
+    text: str
+    sequences: int
+    drawn: int
+    read_whole: bool
+
+
+class DataSummary(TypedDict):
+    """What a run trains on. Lengths are in tokens, and ``left_out`` counts by cause."""
+
+    sequences: int
+    shortest: int
+    median: int
+    longest: int
+    largest_position: int
+    tokens: int
+    scored_tokens: int
+    held_out_sequences: int
+    sources: list[SourceSummary]
+    left_out: dict[str, int]
+    tokens_hash: str
+
+
+class Span(TypedDict):
+    """A stretch of an example, and whether the loss counts it."""
+
+    text: str
+    scored: bool
+
+
+class MemoryEstimate(TypedDict):
+    """The estimated peak of a training step on each device, in bytes: the sum, and its parts."""
+
+    total: int
+    parts: dict[str, int]
+
+
+class Losses(TypedDict, total=False):
+    """What training gave: the loss of each step, and ``[step, loss]`` on the held-out data."""
+
+    losses: list[float]
+    held_out_losses: list[list[float]]
+    seconds: int
+    resumed_from_step: int
+
+
+class TrainingSummary(Losses):
+    """A dry run has an ``example``, and no losses or ``evaluations``."""
+
+    format_version: int
+    scheme: dict[str, Any] | None
+    window: int
+    max_length: int
+    dtype: str
+    processes: int
+    steps: int
+    data: DataSummary
+    memory: MemoryEstimate
+    example: NotRequired[list[Span]]
+    evaluations: NotRequired[list[Any]]

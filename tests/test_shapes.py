@@ -1,0 +1,124 @@
+"""The shapes of training data: what the model sees of each, and what is scored."""
+
+import itertools
+import json
+import random
+
+import datasets
+import pytest
+import tiny
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from hf_posenc.data import text
+from hf_posenc.training import documents
+from hf_posenc.training.corpus import Corpus
+from hf_posenc.training.recipe import Data
+
+TEMPLATE = (
+    "{% for t in tools or [] %}tool {{ t.function.name }};{% endfor %}"
+    "{% for m in messages %}{{ m.role }}:{% if m.reasoning_content %}({{ m.reasoning_content }})"
+    "{% endif %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}={{ c.function.arguments.x }}{% endfor %}<eos>{% endfor %}"
+)
+PLAIN = "{% for m in messages if m.role != 'tool' %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}"
+ASK, REPLY = {"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "Two."}
+CALL = {"name": "add", "arguments": '{"x": 1}'}
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+WITH_TOOLS = {
+    "tools": TOOLS,
+    "messages": [
+        ASK,
+        {"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]},
+        {"role": "tool", "content": "2"},
+        REPLY | {"reasoning": "Easy."},
+    ],
+}
+TOOL_USE = "tool add;user:Sum?<eos>assistant:[add=1<eos>]tool:2<eos>assistant:"
+TURNS = [("human", "Sum?"), ("function_call", json.dumps(CALL)), ("observation", "2")]
+SHAPES = [
+    ({"prompt": "Sum:\n", "completion": "Two."}, "Sum:\n[Two.<eos>]"),
+    (
+        {"prompt": [ASK, REPLY, ASK], "completion": [REPLY]},
+        "user:Sum?<eos>assistant:Two.<eos>user:Sum?<eos>assistant:[Two.<eos>]",
+    ),
+    (
+        {"Instruction": "Sum?", "input": "1 1", "output": "Two.", "system": "Add."},
+        "system:Add.<eos>user:Sum?\n\n1 1<eos>assistant:[Two.<eos>]",
+    ),
+    (
+        {
+            "messages": [
+                m | {"content": [{"type": "text", "text": m["content"]}]} for m in (ASK, REPLY)
+            ]
+        },
+        "user:Sum?<eos>assistant:[Two.<eos>]",
+    ),
+    (WITH_TOOLS, TOOL_USE + "[(Easy.)Two.<eos>]"),
+    (
+        {
+            "tools": json.dumps(TOOLS),
+            "conversations": [{"from": r, "value": v} for r, v in [*TURNS, ("gpt", "Two.")]],
+        },
+        TOOL_USE + "[Two.<eos>]",
+    ),
+    ({"input_ids": [1, 1, 2, 0], "labels": [-100, -100, 2, -100]}, "<bos><bos>[<eos>]<pad>"),
+]
+
+
+def read(row, path, template=TEMPLATE):
+    if path.suffix == ".parquet":
+        datasets.Dataset.from_list([row]).to_parquet(path)
+    else:
+        path.write_text(json.dumps(row))
+    tokenizer = tiny.tokenizer(chat_template=template)
+    corpus = Corpus(Data(sources=str(path)), tokenizer, 400, 1, 0)
+    pairs = zip(corpus.order[0].ids.tolist(), corpus.order[0].scored.tolist(), strict=True)
+    shown = "".join(
+        ("[{}]" if scored else "{}").format(tokenizer.decode([token for token, _ in run]))
+        for scored, run in itertools.groupby(pairs, lambda pair: pair[1])
+    )
+    return shown, corpus.left_out
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(("row", "expected"), SHAPES)
+def test_each_field_reaches_the_model_and_the_replies_are_scored(row, expected, name, tmp_path):
+    assert read(row, tmp_path / name) == (expected, {})
+
+
+def test_alpaca_needs_no_chat_template(tmp_path):
+    shown, _ = read({"instruction": "Sum?", "output": "Two."}, tmp_path / "a.jsonl", None)
+    assert shown == "### Instruction:\nSum?\n\n### Response:\n[Two.<eos>]"
+
+
+def test_fields_that_the_template_ignores_are_counted(tmp_path):
+    _, left_out = read(WITH_TOOLS, tmp_path / "a.jsonl", PLAIN)
+    kinds = ("tools", "tool_calls", "reasoning", "turns")
+    assert left_out == {f"ignored_{kind}": 1 for kind in kinds}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 9999]}, "made with another"),
+        ({"input_ids": [1, 2], "labels": [1]}, "one entry for each"),
+        ({"messages": [ASK | {"content": [{"type": "image"}]}, REPLY]}, "not text"),
+        ({"messages": [ASK, REPLY], "tools": "add"}, "tools must hold JSON objects"),
+        ({"prompt": "Sum?", "completion": ""}, "no reply"),
+    ],
+)
+def test_a_row_that_cannot_be_trained_on_gets_its_cause(row, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read(row, tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(False), pre_tokenizers.Metaspace()])
+def test_a_text_in_slices_has_the_tokens_of_the_whole(splitter, monkeypatch):
+    whole, tokenizer = text.built_in()[0][:20_000], Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.train_from_iterator([whole], trainers.BpeTrainer(show_progress=False))
+    for seed in range(3):
+        monkeypatch.setattr(documents, "SLICE_CHARACTERS", random.Random(seed).randint(400, 900))
+        slices = list(documents.text_tokens(whole, lambda part: tokenizer.encode(part).ids))
+        assert len(slices) > 10
+        assert documents.Tokens.joined(slices).ids.tolist() == tokenizer.encode(whole).ids
