@@ -103,7 +103,7 @@ def test_a_scheme_that_stock_lacks_is_refused_or_approximated(
     method, options, nearest, factor, tmp_path
 ):
     model = patch(tiny.model(), method, factor=4, **options)
-    with pytest.raises(ValueError, match=r"No stock runtime has .*--approximate"):
+    with pytest.raises(ValueError, match=r"No stock runtime has .*approximate=True"):
         exported(model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
     with pytest.warns(UserWarning, match=r"its perplexity is [0-9.]+ times"):

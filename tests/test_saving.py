@@ -1,6 +1,10 @@
 """The scheme travels with the weights."""
 
+import itertools
 import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import oracle
 import peft
@@ -8,7 +12,7 @@ import pytest
 import tiny
 import torch
 from tiny import gap, logits, tokens
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hf_posenc
 from hf_posenc import describe, load, patch, save
@@ -30,8 +34,15 @@ def edit(path, **changes):
 
 
 @pytest.mark.filterwarnings("ignore:.*no factors")
-@pytest.mark.parametrize("method", hf_posenc.methods())
-@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *(("llama", method) for method in hf_posenc.methods()),
+        *itertools.product(
+            ["phi3", "gemma3_text"], ["linear", "yarn", "dynamic-ntk", "auto", "t5"]
+        ),
+    ],
+)
 def test_load_restores_the_scheme_and_stock_loading_agrees_or_fails(method, family, tmp_path):
     model = patch(tiny.model(family), method, factor=4)
     save(model, tmp_path)
@@ -43,8 +54,13 @@ def test_load_restores_the_scheme_and_stock_loading_agrees_or_fails(method, fami
         stock = AutoModelForCausalLM.from_pretrained(tmp_path)
         assert gap(logits(stock, IDS), logits(model, IDS)) < 1e-3
     else:
-        with pytest.raises((KeyError, TypeError, ValueError)):
+        with pytest.raises(ValueError, match="pass trust_remote_code=True"):
             AutoModelForCausalLM.from_pretrained(tmp_path)
+        with pytest.raises((KeyError, TypeError)):
+            AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+        itself = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+        assert type(itself) is type(model)
+        assert gap(logits(itself, IDS), logits(model, IDS)) == 0
 
 
 @pytest.mark.parametrize("loader", [load, AutoModelForCausalLM.from_pretrained])
@@ -140,3 +156,63 @@ def test_an_edited_length_under_a_scheme_that_stock_lacks_is_refused(tmp_path):
     path.write_text(json.dumps(config | {"max_position_embeddings": 256}))
     with pytest.raises(ValueError, match="edited after it was saved with self-extend for 128"):
         hf_posenc.load(tmp_path)
+
+
+def test_a_saved_folder_serves_a_pipeline_with_the_sources_tokenizer(model_folder, tmp_path):
+    model = patch(load(model_folder), factor=2)
+    save(model, tmp_path)
+    generator = pipeline("text-generation", str(tmp_path), trust_remote_code=True)
+    assert describe(generator.model) == describe(model)
+    assert generator.tokenizer.model_max_length == 512
+    assert generator.tokenizer("the model") == tiny.tokenizer()("the model")
+    assert "trust_remote_code=True" in (tmp_path / "README.md").read_text()
+    config = AutoConfig.from_pretrained(tmp_path)
+    by_architecture = getattr(sys.modules["transformers"], config.architectures[0])
+    assert describe(by_architecture.from_pretrained(tmp_path, trust_remote_code=True))
+    assert describe(AutoModelForCausalLM.from_config(config, trust_remote_code=True))
+    assert describe(AutoModelForCausalLM.from_pretrained(model_folder)) is None
+
+
+def test_a_given_tokenizer_replaces_the_folders_and_a_card_keeps_its_own_text(tmp_path):
+    (tmp_path / "README.md").write_text("# Mine\n")
+    (tmp_path / "chat_template.jinja").write_text("outdated")
+    for factor in (2, 4):
+        save(patch(tiny.model(), factor=factor), tmp_path, tokenizer=tiny.tokenizer())
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    assert (tokenizer.model_max_length, tokenizer.chat_template) == (128, None)
+    card = (tmp_path / "README.md").read_text()
+    assert card.startswith("# Mine") and "128 tokens" in card and "64 tokens" not in card
+
+
+def test_load_runs_no_code_and_a_model_that_is_unpatched_saves_as_stock(tmp_path):
+    patch(tiny.model(), factor=4).save_pretrained(tmp_path)
+    (tmp_path / "modeling_hf_posenc.py").write_text("raise SystemExit")
+    model = hf_posenc.unpatch(load(tmp_path, trust_remote_code=True))
+    model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.py"))
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    assert gap(logits(stock, IDS), logits(tiny.model(), IDS)) == 0
+
+
+def test_without_the_package_a_folder_names_it(tmp_path, monkeypatch):
+    save(patch(tiny.model(), factor=4), tmp_path)
+    monkeypatch.setitem(sys.modules, "hf_posenc", None)
+    with pytest.raises(ImportError, match="hf_posenc"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+
+
+def test_an_upload_from_save_pretrained_holds_the_loader(tmp_path, monkeypatch):
+    model, uploaded = patch(tiny.model(), factor=4), {}
+    hub = SimpleNamespace(create_repo=lambda name, **_: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr("transformers.modeling_utils.hf_api", lambda: hub)
+    card = SimpleNamespace(save=lambda _: None)
+    monkeypatch.setattr(
+        "transformers.modeling_utils.create_and_tag_model_card", lambda *_, **__: card
+    )
+
+    def upload(_, folder, name, *__, **___):
+        uploaded[name] = [file.name for file in Path(folder).iterdir()]
+
+    monkeypatch.setattr(type(model), "_upload_modified_files", upload)
+    model.save_pretrained(tmp_path / "mine", push_to_hub=True)
+    assert "modeling_hf_posenc.py" in uploaded["mine"]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from hf_posenc.patching import parameters, routing, settings, stock_settings
+from hf_posenc.patching import parameters, routing, save_hooks, settings, stock_settings
 from hf_posenc.patching.generation import KeptCache
 from hf_posenc.patching.rotary import Rotary, put_modules
 from hf_posenc.patching.rotary_info import ROTARY, find_decoder, inspect_rotary, rotary_modules
@@ -96,6 +96,9 @@ def switch(
     finally:
         if state.record is None and state.saved is None:
             del vars(decoder)[_STATE]
+            save_hooks.remove(model)
+        else:
+            save_hooks.install(model)
     return model
 
 

@@ -1,24 +1,33 @@
 """Save and load full models and adapters, each with its scheme."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file, extract_commit_hash, find_adapter_config_file
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+from transformers.utils import extract_commit_hash
 
-from hf_posenc import checks
+from hf_posenc import checks, staging
 from hf_posenc.errors import InputError
-from hf_posenc.patching import settings
-from hf_posenc.patching.api import original_config, restore
-from hf_posenc.saving import encoding_weights, sidecar
+from hf_posenc.patching import save_hooks, saved_files, settings
+from hf_posenc.patching.api import describe, restore
+from hf_posenc.saving import adapters, encoding_weights, sources, tokenizer_files
+from hf_posenc.saving.sources import Source
+from hf_posenc.saving.tokenizer_files import as_tokenizer as as_tokenizer
+from hf_posenc.saving.tokenizer_files import load_tokenizer as load_tokenizer
 
-_HUB_KEYWORDS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+if TYPE_CHECKING:
+    from peft import PeftModel
+
 _ROPE_KEYWORDS = {
     "config",
     "max_position_embeddings",
@@ -26,175 +35,178 @@ _ROPE_KEYWORDS = {
     "rope_scaling",
     "rope_theta",
 }
+_PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py")
 
 
-def save(model: nn.Module, folder: checks.PathLike) -> None:
+def save(model: nn.Module, folder: checks.PathLike, *, tokenizer: Any = None) -> None:
     """Write a full model, or the adapter of a peft model, with the scheme in force.
 
-    Like ``save_pretrained``, this replaces an earlier save of the same kind in ``folder``.
+    This replaces an earlier save of the same kind, all or nothing, and keeps other files.
+
+    Args:
+        model: A transformers model or a peft model, patched or not.
+        folder: Where to write it.
+        tokenizer: A tokenizer, or the name of a model that has it. By default the folder keeps its
+            own, or gets that of the model's source. It is stored with the scheme's length.
+
+    Raises:
+        ValueError: If the folder cannot be written, holds the other kind of save, or is being
+            written by another process.
     """
     if not hasattr(model, "save_pretrained"):
         raise InputError(f"Expected a loaded transformers model; got {type(model).__name__}")
-    path, adapter = Path(folder).expanduser(), bool(getattr(model, "peft_config", None))
-    if (path / ("config.json" if adapter else "adapter_config.json")).exists():
-        held = "a full model" if adapter else "an adapter"
+    path, is_adapter = Path(folder).expanduser(), save_hooks.holds_adapter(model)
+    holds_adapter = (path / "adapter_config.json").exists()
+    if is_adapter != holds_adapter and (holds_adapter or (path / "config.json").exists()):
+        held = "an adapter" if holds_adapter else "a full model"
         raise InputError(f"{folder} holds {held}, and the two cannot share a folder")
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}") from error
-    with settings.quiet():
-        model.save_pretrained(path)  # type: ignore[operator]
-    if adapter:
-        sidecar.write(model, path)
+    tokenizer = None if tokenizer is None else as_tokenizer(tokenizer)
+    hook = save_hooks.hook_of(model)
+    if save_hooks.rank() > 0:
+        # A sharded model is gathered by all processes, and written by the first.
+        hook(path, is_main_process=False)
+        return
+    stale = hook.stale({}) + list(adapters.EXTRA_WEIGHT_FILES) * is_adapter
+    stale += list(tokenizer_files.PATTERNS) * (tokenizer is not None)
+    with staging.staged_folder(path, stale=stale) as staged, settings.quiet():
+        save_hooks.copy_card(path, staged)
+        hook.write(staged, {})
+        known = sources.sources_of(model)
+        if tokenizer is not None:
+            tokenizer_files.write(tokenizer, known, staged)
+        else:
+            # Without files of its own, an adapter has the tokenizer of its base.
+            own = [s for s in known if not is_adapter or s.names(["adapter_config.json"])]
+            _copy_last_tokenizer([*own, Source(str(path))], staged)
+        if known and not is_adapter and not Source(str(path)).names(_PROCESSOR_FILES):
+            tokenizer_files.copy(known[0], _PROCESSOR_FILES, staged)
+        if (scheme := describe(model)) is not None:
+            tokenizer_files.set_length(staged, scheme.target_length)
 
 
-def load(name: checks.PathLike, /, **keywords: Any) -> Any:
-    """Load a hub id, a model folder or an adapter folder, with the scheme it was saved with.
+def load(name: checks.PathLike, /, **keywords: Any) -> "PreTrainedModel | PeftModel":
+    """Load a model with the scheme that it was saved with. The folder's loader file is not run.
 
-    The keywords, such as ``dtype`` and ``device_map``, go to ``from_pretrained``.
+    Args:
+        name: A hub id, a model folder or an adapter folder.
+        **keywords: For ``from_pretrained``, such as ``dtype`` and ``device_map``.
+
+    Returns:
+        The model. An adapter comes as a ``PeftModel`` around its base.
+
+    Raises:
+        ValueError: If the model cannot be loaded whole, or a keyword conflicts with its scheme.
     """
-    with _explained(name) as source:
-        model = _load(source, keywords, AutoModelForCausalLM.from_pretrained)
-        if _base_of(source, keywords) is None:
+    with sources.opened(name, keywords) as source:
+        model = _load_base(source, keywords, _from_pretrained)
+        if adapters.base_of(source) is None:
             return model
-        from peft import PeftModel
+        sources.remember(model, source)
+        return adapters.attach(model, source)
 
-        return PeftModel.from_pretrained(model, source, **_hub(keywords))
 
-
-def load_outline(name: checks.PathLike) -> Any:
+def load_outline(name: checks.PathLike) -> PreTrainedModel:
     """Return what ``load`` would, but from the config alone: no weights, and no adapter."""
-    with _explained(name) as source:
-        return _load(source, {}, _outline)
-
-
-def load_tokenizer(name: checks.PathLike) -> Any:
-    """Load a model's tokenizer. An adapter that has none uses that of its base."""
-    with _explained(name, "the tokenizer of ") as source:
-        base = _base_of(source, {})
-        if base is not None and _optional_file(source, "tokenizer_config.json", {}) is None:
-            return load_tokenizer(base)
-        with settings.quiet():
-            tokenizer = AutoTokenizer.from_pretrained(source)
-        if not tokenizer.encode("a", add_special_tokens=False):
-            raise InputError("it has no tokenizer files. Add them with tokenizer.save_pretrained.")
-        return tokenizer
-
-
-def as_tokenizer(given: Any) -> Any:
-    """Return a tokenizer that was given loaded, or by name."""
-    if isinstance(given, str | os.PathLike):
-        return load_tokenizer(given)
-    if not hasattr(given, "encode"):
-        raise InputError(f"Expected a tokenizer; got {type(given).__name__}")
-    return given
+    with sources.opened(name) as source:
+        return _load_base(source, {}, _on_meta_device)
 
 
 def hub_commit(name: str) -> str | None:
     """Return the commit that the hub id was last loaded from, or None for a folder."""
-    path = _optional_file(name, "config.json", {"local_files_only": True})
-    commit: str | None = extract_commit_hash(path, None)
+    path = Source(name, {"local_files_only": True}).file("config.json")
+    commit: str | None = extract_commit_hash(path and str(path), None)
     return commit
 
 
-@contextlib.contextmanager
-def _explained(name: Any, what: str = "") -> Iterator[str]:
-    """Yield the name as transformers takes it, and make its many errors one ``ValueError``."""
-    if not isinstance(name, str | os.PathLike) or not str(name).strip():
-        raise InputError(f"Expected a hub id or a folder; got {name!r}")
-    source = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
-    if Path(source).is_file():
-        raise InputError(f"{name} is a file. Give the folder that holds the model.")
-    if source.startswith((".", os.sep)) and not Path(source).exists():
-        raise InputError(f"There is no folder {name}")
-    try:
-        yield source
-    except (ImportError, OSError, SafetensorError, ValueError) as error:
-        cause = str(error).strip().split("\n")[0]
-        if isinstance(error, OSError) and not Path(source).exists():
-            # Offline or behind a mirror, a mistyped name is reported as a failed connection.
-            cause += " Check the name: no folder has it, so it was taken as a hub id."
-        raise InputError(f"Cannot load {what}{name}: {cause}") from error
+def auto_class(config: Any) -> Any:
+    """Return the class that builds a model for generating text from this config."""
+    wraps_text = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if wraps_text and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
-def _hub(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in keywords.items() if key in _HUB_KEYWORDS}
+def load_with_scheme(
+    source: Source, config: Any, build: Callable[..., Any], keywords: dict[str, Any]
+) -> Any:
+    """Build the stock model, and patch it with the resolved scheme that its config stores.
+
+    Args:
+        source: Where the weights are.
+        config: The saved config, which holds a scheme. It gets its original rope settings back.
+        build: Has the signature of ``from_pretrained``.
+        keywords: For ``build``.
+
+    Returns:
+        What ``build`` returns.
+    """
+    record = settings.stored_record(text_config := config.get_text_config())
+    assert record is not None
+    saved_files.remove_loader(config)
+    settings.write(text_config, record.original)
+    wants_report = keywords.get("output_loading_info", False)
+    if record.scheme.replaces_rope and build is not _on_meta_device:
+        # The encoding's parameters would be reported as unexpected.
+        with settings.quiet():
+            keywords = keywords | {"output_loading_info": True}
+            model, report = build(source.name, config=config, **keywords)
+        if report["missing_keys"]:
+            raise InputError(f"it lacks the weight {min(report['missing_keys'])}")
+    else:
+        built = build(source.name, config=config, **keywords)
+        model, report = built if wants_report else (built, None)
+    model.config.architectures = model.config.architectures or [type(model).__name__]
+    restore(model, record.scheme)
+    encoding_weights.read_from_model(model, source)
+    sources.remember(model, source)
+    return (model, report) if wants_report else model
 
 
-def _optional_file(source: str, name: str, keywords: dict[str, Any]) -> str | None:
-    path: str | None = cached_file(
-        source,
-        name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-        **_hub(keywords),
-    )
-    return path
+def _copy_last_tokenizer(candidates: list[Source], folder: Path) -> None:
+    if source := next(filter(tokenizer_files.has_tokenizer, reversed(candidates)), None):
+        tokenizer_files.copy(source, tokenizer_files.PATTERNS, folder)
 
 
-def _base_of(source: str, keywords: dict[str, Any]) -> str | None:
-    """Return an adapter's base model, or None for a full model."""
-    if (path := find_adapter_config_file(source, **_hub(keywords))) is None:
-        return None
-    if not (base := checks.json_object(path).get("base_model_name_or_path")):
-        raise InputError("its adapter_config.json does not name a base_model_name_or_path")
-    return str(base)
-
-
-def _load(source: str, keywords: dict[str, Any], build: Callable[..., Any]) -> Any:
+def _load_base(source: Source, keywords: dict[str, Any], build: Callable[..., Any]) -> Any:
     """Return the model, or an adapter's base, under the scheme that ``source`` stores."""
-    if (base := _base_of(source, keywords)) is None:
+    if (base := adapters.base_of(source)) is None:
         return _load_full(source, keywords, build)
-    path = _optional_file(source, sidecar.NAME, keywords)
-    record = None if path is None else sidecar.read(path)
-    if record is not None:
+    if adapters.stored_record(source) is not None:
         _refuse_rope_keywords(keywords)
     own = {k: v for k, v in keywords.items() if k not in ("revision", "subfolder")}
-    with _explained(base, "its base ") as base_source:
+    own |= {"revision": base[1]} if base[1] else {}
+    with sources.opened(base[0], own, "its base ") as base_source:
         model = _load_full(base_source, own, build)
-    if record and not settings.agree(record.original, settings.read(original_config(model))):
-        raise InputError(f"it was saved on other rope settings than {base} has: {record.original}")
-    if path is not None:
-        restore(model, record.scheme if record else None)
-        encoding_weights.read(model, lambda n: _optional_file(source, n, keywords), adapter=True)
+    adapters.restore_scheme(model, source)
     return model
 
 
-def _load_full(source: str, keywords: dict[str, Any], build: Callable[..., Any]) -> Any:
+def _load_full(source: Source, keywords: dict[str, Any], build: Callable[..., Any]) -> Any:
     trust = {k: v for k, v in keywords.items() if k == "trust_remote_code"}
     with settings.quiet():
-        config = AutoConfig.from_pretrained(source, **_hub(keywords), **trust)
-    text_config = config.get_text_config()
-    if (record := settings.stored_record(text_config)) is None:
-        return build(source, **(keywords or {"config": config}))
+        config = AutoConfig.from_pretrained(source.name, **source.hub, **trust)
+    if settings.stored_record(config.get_text_config()) is None:
+        if build is _on_meta_device:
+            return build(source.name, config=config)
+        model = auto_class(config).from_pretrained(source.name, **keywords)
+        sources.remember(model, source)
+        return model
     _refuse_rope_keywords(keywords)
-    settings.write(text_config, record.original)
     # Given a config, from_pretrained no longer applies keywords to it.
     overrides = set(keywords) & set(vars(config)) - {"dtype", "quantization_config"}
     config.update({key: keywords[key] for key in overrides})
-    rest = {key: keywords[key] for key in keywords.keys() - overrides}
-    if record.scheme.replaces_rope and build is not _outline:
-        build = _apart_from_encoding
-    restore(model := build(source, config=config, **rest), record.scheme)
-    encoding_weights.read(model, lambda name: _optional_file(source, name, keywords), adapter=False)
-    return model
+    return load_with_scheme(
+        source, config, build, {k: keywords[k] for k in keywords.keys() - overrides}
+    )
 
 
-def _outline(_source: str, config: Any) -> Any:
+def _from_pretrained(name: str, config: Any, **keywords: Any) -> Any:
+    return auto_class(config).from_pretrained(name, config=config, **keywords)
+
+
+def _on_meta_device(_name: str, config: Any, **_: Any) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
-
-
-def _apart_from_encoding(source: str, **keywords: Any) -> Any:
-    """Load with no report of the encoding's parameters as unexpected."""
-    with settings.quiet():
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source, output_loading_info=True, **keywords
-        )
-    if report["missing_keys"]:
-        raise InputError(f"it lacks the weight {min(report['missing_keys'])}")
-    return model
+        return auto_class(config).from_config(config)
 
 
 def _refuse_rope_keywords(keywords: dict[str, Any]) -> None:

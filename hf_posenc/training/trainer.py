@@ -15,7 +15,8 @@ from hf_posenc.forward.tails import Prefix
 from hf_posenc.patching import settings
 from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.folder import RunFolder
-from hf_posenc.saving import encoding_weights, sidecar
+from hf_posenc.saving import encoding_weights
+from hf_posenc.saving.sources import Source
 from hf_posenc.training.batches import Example, Examples, collate, plain_example
 from hf_posenc.training.recipe import Recipe
 from hf_posenc.training.teacher import Teacher
@@ -112,8 +113,7 @@ class LongTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, model)
         if hasattr(own := self.accelerator.unwrap_model(self.model), "peft_config"):
-            folder = Path(resume_from_checkpoint)
-            encoding_weights.read(own, lambda name: str(folder / name), adapter=True)
+            encoding_weights.read_from_adapter(own, Source(str(resume_from_checkpoint)))
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         with settings.quiet():
@@ -121,8 +121,6 @@ class LongTrainer(Trainer):
         if self.args.should_save:
             self._tokenizer.save_pretrained(output_dir)
             Path(output_dir, "training_args.bin").unlink(missing_ok=True)
-            if hasattr(model := self.accelerator.unwrap_model(self.model), "peft_config"):
-                sidecar.write(model, Path(output_dir))
 
 
 class Journal(TrainerCallback):

@@ -1,0 +1,133 @@
+"""The files that a model was loaded from, in a folder or on a hub."""
+
+import contextlib
+import fnmatch
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import list_repo_files
+from safetensors import SafetensorError
+from transformers.utils import cached_file
+
+from hf_posenc import checks, staging
+from hf_posenc.errors import InputError
+from hf_posenc.patching.rotary_info import find_decoder
+
+HUB_KEYWORDS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_SOURCES = "_hf_posenc_sources"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder or a hub id, with the keywords of ``from_pretrained`` that locate its files."""
+
+    name: str
+    hub: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def file(self, name: str) -> Path | None:
+        """Return the path of one file, downloaded if need be, or None if there is no such file."""
+        path = cached_file(
+            self.name,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **self.hub,
+        )
+        return None if path is None else Path(path)
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """Return the object in a JSON file, or None if there is no such file."""
+        path = self.file(name)
+        return None if path is None else checks.json_object(path)
+
+    def names(self, patterns: Sequence[str]) -> list[str]:
+        """Return the names of the files that match a pattern, whose ``*`` spans no folders."""
+        return sorted(
+            name
+            for name in self._listing()
+            if any(name.count("/") == p.count("/") and fnmatch.fnmatch(name, p) for p in patterns)
+        )
+
+    def safetensors(self) -> dict[str, Path]:
+        """Return the shards of a full model by their names. A ``.bin`` checkpoint has none."""
+        if (whole := self.file("model.safetensors")) is not None:
+            return {whole.name: whole}
+        index = self.json("model.safetensors.index.json") or {"weight_map": {}}
+        paths = {name: self.file(name) for name in sorted(set(index["weight_map"].values()))}
+        return {name: path for name, path in paths.items() if path is not None}
+
+    def local_folder(self) -> Path | None:
+        """Return the folder of the config, which for a hub id is in the cache. Needs no network."""
+        cached = Source(self.name, self.hub | {"local_files_only": True})
+        with contextlib.suppress(OSError, ValueError):
+            config = cached.file("config.json") or cached.file("adapter_config.json")
+            return None if config is None else config.parent
+        return None
+
+    def _listing(self) -> list[str]:
+        subfolder = self.hub.get("subfolder") or ""
+        folder: Path | None = Path(self.name, subfolder)
+        if not Path(self.name).is_dir():
+            if not self.hub.get("local_files_only"):
+                # The hub's client has errors of several libraries. Offline, the cache must do.
+                with contextlib.suppress(Exception):
+                    keywords = {key: self.hub.get(key) for key in ("revision", "token")}
+                    paths = map(Path, list_repo_files(self.name, **keywords))
+                    inside = (path for path in paths if path.is_relative_to(subfolder))
+                    return [path.relative_to(subfolder).as_posix() for path in inside]
+            folder = self.local_folder()
+        if folder is None:
+            return []
+        files = (*folder.glob("*"), *folder.glob("*/*"))
+        return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
+
+
+@contextlib.contextmanager
+def opened(name: Any, keywords: dict[str, Any] | None = None, what: str = "") -> Iterator[Source]:
+    """Yield the source of that name, and turn the many errors of loading it into one.
+
+    Args:
+        name: A hub id or a folder.
+        keywords: Keywords of ``from_pretrained``.
+        what: The part that is loaded, for the message, such as ``"the tokenizer of "``.
+
+    Raises:
+        InputError: If there is no such source, or the block fails to load it.
+    """
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        raise InputError(f"Expected a hub id or a folder; got {name!r}")
+    source = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+    if Path(source).is_file():
+        raise InputError(f"{name} is a file. Give the folder that holds the model.")
+    if source.startswith((".", os.sep)) and not Path(source).exists():
+        raise InputError(f"There is no folder {name}")
+    try:
+        staging.finish_interrupted(Path(source))
+        yield Source(source, {k: v for k, v in (keywords or {}).items() if k in HUB_KEYWORDS})
+    except (ImportError, OSError, SafetensorError, ValueError) as error:
+        cause = str(error).strip().split("\n")[0]
+        if isinstance(error, OSError) and not Path(source).exists():
+            # Offline or behind a mirror, a mistyped name is reported as a failed connection.
+            cause += " Check the name: no folder has it, so it was taken as a hub id."
+        raise InputError(f"Cannot load {what}{name}: {cause}") from error
+
+
+def remember(model: Any, source: Source) -> None:
+    """Note on a model where its files, and then its adapter's, came from. No token is kept."""
+    name = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
+    hub = {key: value for key, value in source.hub.items() if key not in ("token", "proxies")}
+    # A model with no rotary embedding can be loaded, but neither patched nor exported.
+    with contextlib.suppress(InputError):
+        vars(find_decoder(model)).setdefault(_SOURCES, []).append(Source(name, hub))
+
+
+def sources_of(model: Any) -> list[Source]:
+    """Return the source of a model's base, and then that of its adapter, as far as they exist."""
+    name = str(getattr(model, "name_or_path", "") or "")
+    known = [Source(name)] if name else []
+    with contextlib.suppress(InputError):
+        known = vars(find_decoder(model)).get(_SOURCES, known)
+    return [source for source in known if source.local_folder()]
