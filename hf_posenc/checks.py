@@ -2,11 +2,12 @@
 
 import difflib
 import json
-import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Collection
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -26,26 +27,38 @@ def known_name(name: Any, names: Collection[str], what: str) -> str:
     raise InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
 
 
-def number(value: Any, name: str, *, at_least: float | None = None) -> float:
-    """Return a finite number that is positive, or no less than ``at_least``."""
+def number(
+    value: Any, name: str, *, at_least: float | None = None, at_most: float | None = None
+) -> float:
+    """Return a finite number that is positive or no less than ``at_least``, up to ``at_most``."""
     bound = "above 0" if at_least is None else f"of at least {at_least:g}"
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
-        or not math.isfinite(value)
+        or not abs(value) <= sys.float_info.max
         or (float(value) <= 0 if at_least is None else float(value) < at_least)
     ):
-        raise InputError(f"{name} must be a finite number {bound}; got {value!r}")
+        raise InputError(f"{name} must be a finite number {bound}; got {_shown(value)}")
+    if at_most is not None and float(value) > at_most:
+        raise InputError(f"{name} is {float(value):g}, above the limit of {at_most:g}")
     return float(value)
 
 
 def whole(value: Any, name: str, *, at_least: int = 1, at_most: int | None = None) -> int:
-    """Return an integer within the bounds."""
+    """Return an integer within the bounds. With no upper bound, it must fit in 64 bits."""
+    at_most = 2**63 - 1 if at_most is None else at_most
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
-        raise InputError(f"{name} must be a whole number of at least {at_least}; got {value!r}")
-    if at_most is not None and int(value) > at_most:
-        raise InputError(f"{name} is {value}, above the limit of {at_most:,}")
+        raise InputError(
+            f"{name} must be a whole number of at least {at_least}; got {_shown(value)}"
+        )
+    if int(value) > at_most:
+        raise InputError(f"{name} is {_shown(int(value))}, above the limit of {at_most:,}")
     return int(value)
+
+
+def _shown(value: Any) -> str:
+    """Return a value for a message. Python refuses to print an integer of thousands of digits."""
+    return f"{Decimal(value):.1e}" if isinstance(value, int) and abs(value) > 2**64 else repr(value)
 
 
 def flag(value: Any, name: str) -> bool:

@@ -70,7 +70,10 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
     if no_weights := weightless.has_no_weights(decoder):
         switch(weightless.runnable_copy(model), resolved, check=True)
     switch(model, resolved, parameters.carried(resolved, earlier), check=not no_weights)
-    _warn_of_limits(resolved, rotary, original_config(model))
+    config = original_config(model)
+    _warn_of_limits(resolved, rotary, config)
+    if scheme.original_length is None and state.saved is None:
+        _warn_of_window(resolved, read_window(config, rotary.scaled_type))
     return model
 
 
@@ -151,11 +154,6 @@ def rotary_info_of(model: nn.Module) -> RotaryInfo:
     return inspect_rotary(type(state_of(find_decoder(model)).stock_rotary), original_config(model))
 
 
-def context_window(model: nn.Module, rotary: RotaryInfo) -> ContextWindow:
-    """Return the trained length and the reach of a model as it is without a scheme."""
-    return read_window(original_config(model), rotary.scaled_type)
-
-
 def window_of(model: nn.Module) -> int:
     """Return the length that a patch extends from, as the saved scheme or the config says."""
     saved = saved_scheme(model)
@@ -170,12 +168,14 @@ def window_in_force(model: nn.Module) -> int:
 
 def resolve(model: nn.Module, scheme: Scheme) -> tuple[Scheme, RotaryInfo]:
     """Fill in a scheme for a model, without patching it."""
-    rotary = rotary_info_of(model)
-    if scheme.original_length is None and (window := window_of(model)) != rotary.rope.window:
+    state, config = state_of(find_decoder(model)), original_config(model)
+    rotary = inspect_rotary(type(state.stock_rotary), config)
+    window = state.saved.original_length if state.saved else None
+    if scheme.original_length is None and window not in (None, rotary.rope.window):
         scheme = replace(scheme, original_length=window)
     resolved = scheme.resolve(rotary.rope)
     if not scheme.origin:
-        source = context_window(model, rotary).source
+        source = read_window(config, rotary.scaled_type).source
         resolved = replace(resolved, origin=resolved.origin.replace(STATED, source))
     return resolved, rotary.with_window(resolved.original_length)
 
@@ -195,6 +195,22 @@ def count_as_saved(model: nn.Module) -> None:
 def saved_scheme(model: nn.Module) -> Scheme | None:
     """Return the scheme that a model was loaded with, whatever is in force now."""
     return state_of(find_decoder(model)).saved
+
+
+def _warn_of_window(scheme: Scheme, window: ContextWindow) -> None:
+    if window.alternative:
+        warnings.warn(
+            "This config does not say whether its length stands before or after its own scaling. "
+            f"The patch takes the model to reach {window.reach} tokens already. If it reaches "
+            f"{window.alternative}, give original_length={window.alternative}.",
+            stacklevel=3,
+        )
+    elif window.source != STATED and scheme.target_length == window.reach:
+        warnings.warn(
+            f"The model already reaches {window.reach} tokens, by {window.source}, so the patch "
+            "extends nothing.",
+            stacklevel=3,
+        )
 
 
 def _warn_of_limits(scheme: Scheme, rotary: RotaryInfo, config: Any) -> None:

@@ -118,6 +118,8 @@ def _install(
     decoder = find_decoder(model)
     config, stock = decoder.config, type(state.stock_rotary)
     rotary = inspect_rotary(stock, config).with_window(scheme.original_length)
+    if scheme.is_static:
+        state.hooks.append(stock_settings.StatedHeadDim(config))
     written, stock_table = stock_settings.for_scheme(scheme, rotary, decoder)
     self_check = None
     if check and not scheme.is_identity(rotary.rope):
@@ -149,10 +151,10 @@ def _install(
 
 
 def _remove(decoder: Any, state: State) -> None:
-    if state.record is None:
-        return
     while state.hooks:
         state.hooks.pop().remove()
+    if state.record is None:
+        return
     parameters.attach(decoder, None)
     if decoder.config._attn_implementation == routing.NAME:
         decoder.config._attn_implementation_internal = state.implementation

@@ -18,6 +18,7 @@ from hf_posenc.errors import InputError
 from hf_posenc.patching.rotary_info import (
     ROTARY,
     RotaryInfo,
+    head_dim,
     inspect_rotary,
     rotary_modules,
     settings_of,
@@ -33,8 +34,23 @@ _FREQUENCY_KEYS = {
     *("type", "rope_type", "rope_theta", "attention_factor", "beta_fast", "beta_slow", "truncate"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
 }
+_MSCALES = ("short_mscale", "long_mscale")
+"""Some families read these in place of ``attention_factor``."""
 _STOPPED = 1e30
 """The LongRoPE factor of a pair that does not rotate. JSON has no infinity."""
+
+
+class StatedHeadDim:
+    """Fills in a ``head_dim`` of None, as Mixtral's, until ``remove``. Stock YaRN fails on None."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self._unset = config, vars(config).get("head_dim", 0) is None
+        if self._unset:
+            config.head_dim = head_dim(config)
+
+    def remove(self) -> None:
+        if self._unset:
+            self._config.head_dim = None
 
 
 def for_scheme(
@@ -107,8 +123,7 @@ def _candidates(
 ) -> Iterator[dict[str, Any]]:
     """Yield rope settings that may give ``table``, those that most runtimes read first."""
     base, kept = {"rope_theta": own["rope_theta"]}, _kept(own)
-    # Where these two exist, they take the place of attention_factor.
-    kept |= {key: table.attention_factor for key in ("short_mscale", "long_mscale") if key in own}
+    kept |= {key: table.attention_factor for key in _MSCALES if key in own}
     if named := scheme.rope_parameters(rope):
         yield base | named | kept
     if own["rope_type"] in ("linear", "proportional"):
@@ -126,6 +141,7 @@ def _candidates(
     }
     whole_head = {} if table.inv_freq.all() else {"partial_rotary_factor": 1.0}
     yield base | general | kept | whole_head
+    yield base | general | kept | dict.fromkeys(_MSCALES, table.attention_factor)
 
 
 def _reloaded(config: Any, settings: Settings) -> Any:

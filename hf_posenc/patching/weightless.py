@@ -33,13 +33,19 @@ def runnable_copy(model: nn.Module) -> Any:
         values[id(buffer)] = value.expand(buffer.shape)
     twin = copy.deepcopy(model, values)
     for module in twin.modules():
-        weights = list(module.parameters(recurse=False))
         if isinstance(module, nn.Linear):
             if type(module) is nn.Linear or module.weight.numel() > _LARGE:
                 vars(module)["forward"] = functools.partial(_resize, module.weight[:, 0])
-        elif "Expert" in type(module).__name__ and any(weight.ndim == 3 for weight in weights):
+        elif _is_costly_and_has_no_attention(module):
             vars(module)["forward"] = _pass_through
     return twin
+
+
+def _is_costly_and_has_no_attention(module: nn.Module) -> bool:
+    """Whether a module is a stack of experts, or a state-space mixer."""
+    name, weights = type(module).__name__, module.parameters(recurse=False)
+    is_experts = "Expert" in name and any(weight.ndim == 3 for weight in weights)
+    return is_experts or (name.endswith("Mixer") and hasattr(module, "conv1d"))
 
 
 def _random(shape: torch.Size, generator: torch.Generator) -> Tensor:

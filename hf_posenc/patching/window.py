@@ -57,10 +57,16 @@ def read_window(config: Any, layer_type: str | None) -> ContextWindow:
     return _scaled(original, rope_type, factor, stated)
 
 
+def note_trained_length(config: dict[str, Any]) -> None:
+    """Mark a patched config, as JSON, as one that states the length after its linear scaling."""
+    if (rope := config["rope_parameters"]).get("rope_type") == "linear":
+        config[ORIGINAL] = round(config["max_position_embeddings"] / rope["factor"])
+
+
 def _scaled(
     trained: int, rope_type: str, factor: float, stated: int, alternative: int | None = None
 ) -> ContextWindow:
-    reach = round(trained * factor)
+    reach = stated if round(stated / factor) == trained else round(trained * factor)
     source = f"the checkpoint's {rope_type} scaling, {factor:g} x {trained}"
     return ContextWindow(trained, reach, STATED if reach == stated else source, alternative)
 

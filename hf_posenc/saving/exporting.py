@@ -17,6 +17,7 @@ from hf_posenc.errors import InputError
 from hf_posenc.patching import settings
 from hf_posenc.patching.api import describe, original_config, record_of, restore, saved_scheme
 from hf_posenc.patching.rotary_info import find_decoder
+from hf_posenc.patching.window import note_trained_length
 from hf_posenc.saving import runtimes
 from hf_posenc.saving.approximation import approximate_in_place
 from hf_posenc.saving.folders import as_tokenizer
@@ -171,7 +172,8 @@ def _write(model: Any, tokenizer: Any, dtype: torch.dtype, folder: Path) -> dict
     tokenizer.save_pretrained(folder)
     whole = checks.json_object(folder / "config.json")
     config: dict[str, Any] = whole.get("text_config", whole)
-    config.pop(settings.RECORD, None)
+    if config.pop(settings.RECORD, None):
+        note_trained_length(config)
     runtimes.add_older_layout(config)
     (folder / "config.json").write_text(json.dumps(whole, indent=2, sort_keys=True) + "\n", "utf-8")
     return config

@@ -1,6 +1,8 @@
-"""The LongRoPE factor file, and the factors inside a Phi-3 style ``config.json``."""
+"""LongRoPE factors on disk: our factor file, a Phi-3 style ``config.json``, or the authors' CSV."""
 
+import csv
 import math
+from pathlib import Path
 from typing import Any
 
 from hf_posenc import checks
@@ -11,6 +13,7 @@ from hf_posenc.schemes.rope import Rope
 FORMAT_VERSION = 1
 REQUIRED = ("max_length", "original_length", "long_factor")
 OPTIONAL = ("short_factor", "attention_factor", "short_attention_factor", "start_tokens")
+_LARGEST_CSV = 2**22
 
 
 def longrope_magnitude(scale: float, window: int) -> float:
@@ -18,11 +21,28 @@ def longrope_magnitude(scale: float, window: int) -> float:
     return math.sqrt(1 + math.log(scale) / math.log(max(window, 2)))
 
 
+def holds_lengths(path: checks.PathLike) -> bool:
+    """Return whether a file carries its window and target. A CSV holds factors alone."""
+    return Path(path).suffix.lower() not in (".csv", ".tsv", ".txt")
+
+
 def read_factors(path: checks.PathLike, rope: Rope, window: int | None) -> dict[str, Any]:
     """Return a file's LongRoPE options, if it was made for this rotary embedding.
 
-    ``window`` is the caller's ``original_length``, if any.
+    Args:
+        path: A factor file, a model's ``config.json``, or a CSV of the LongRoPE authors' search.
+        rope: The rotary embedding that the factors are to extend.
+        window: The caller's ``original_length``, if any.
+
+    Returns:
+        Keywords of the ``longrope`` method. From a CSV, only ``long_factor``.
+
+    Raises:
+        InputError: If the file cannot be read, or was made for another model.
     """
+    if not holds_lengths(path):
+        _require_plain(rope, path)
+        return {"long_factor": _from_csv(path, rope.width // 2)}
     data = checks.json_object(path)
     if "format_version" in data:
         checks.format_version(data, FORMAT_VERSION, str(path))
@@ -62,6 +82,61 @@ def rotary_shape(rope: Rope) -> dict[str, float]:
     return {"width": rope.width, "base": rope.base, "window": rope.window}
 
 
+def _require_plain(rope: Rope, path: checks.PathLike) -> None:
+    if rope.prescaled:
+        raise InputError(
+            f"The factors in {path} divide plain frequencies, and this model already scales its own"
+        )
+
+
+def _from_csv(path: checks.PathLike, pairs: int) -> list[float]:
+    """Read one factor in each line or, as in older files, a row of them for each layer."""
+    rows = _csv_rows(path)
+    if all(len(row) == 1 for row in rows):
+        rows = [[factor for (factor,) in rows]]
+    if odd := [len(row) for row in rows if len(row) != pairs]:
+        raise InputError(
+            f"{path} holds {odd[0]} factors{' in a row' * (len(rows) > 1)}, and this model has "
+            f"{pairs} rotary pairs. Give one factor in each line, with a decimal point."
+        )
+    if any(row != rows[0] for row in rows):
+        raise InputError(
+            f"The rows of {path} differ from layer to layer, and all layers share one rotary "
+            "embedding. Keep the one row to use."
+        )
+    return rows[0]
+
+
+def _csv_rows(path: checks.PathLike) -> list[list[float]]:
+    """Return the rows of numbers, without empty cells and any heading."""
+    try:
+        if (file := Path(path).expanduser()).stat().st_size > _LARGEST_CSV:
+            raise InputError(
+                f"{path} is over {_LARGEST_CSV >> 20} MiB, so it is no list of factors"
+            )
+        text = file.read_text("utf-8-sig")
+        delimiter = next((mark for mark in ";\t" if mark in text), ",")
+        lines = list(csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}") from error
+    except (UnicodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file in UTF-8: {error}") from error
+    rows: list[list[float]] = []
+    for line, cells in enumerate(lines, 1):
+        cells = [cell.strip() for cell in cells if cell.strip()]
+        if cells and (rows or any(cell[0] in "+-.0123456789" for cell in cells)):
+            rows.append([_factor(cell, f"each factor in line {line} of {path}") for cell in cells])
+    return rows
+
+
+def _factor(cell: str, name: str) -> float:
+    try:
+        value = float(cell)
+    except ValueError:
+        raise InputError(f"{name} must be a number with a decimal point; got {cell!r}") from None
+    return checks.number(value, name)
+
+
 def _from_config(config: dict[str, Any], path: checks.PathLike, rope: Rope) -> dict[str, Any]:
     settings = config.get("rope_parameters") or config.get("rope_scaling")
     if not isinstance(settings, dict) or not isinstance(settings.get("long_factor"), list):
@@ -69,10 +144,7 @@ def _from_config(config: dict[str, Any], path: checks.PathLike, rope: Rope) -> d
             f"{path} is neither a factor file (it has no format_version) nor a model config "
             "with LongRoPE factors"
         )
-    if rope.prescaled:
-        raise InputError(
-            f"The factors in {path} divide plain frequencies, and this model already scales its own"
-        )
+    _require_plain(rope, path)
     key = "original_max_position_embeddings"
     window = parse_length(config.get(key) or settings.get(key), f"{key} in {path}")
     target = parse_length(config.get("max_position_embeddings"), f"the length in {path}")

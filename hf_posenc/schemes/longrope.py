@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.factor_file import longrope_magnitude, read_factors
+from hf_posenc.schemes.factor_file import holds_lengths, longrope_magnitude, read_factors
 from hf_posenc.schemes.rope import Rope, RopeTable
 from hf_posenc.schemes.static import Static, yarn_ramp
 
@@ -54,14 +54,15 @@ class LongRopeFactors(Scheme):
         if self.factors is None:
             return super().resolve(rope)
         stored = read_factors(self.factors, rope, self.original_length)
-        if self.max_length not in (None, stored["max_length"]):
+        if "max_length" in stored and self.max_length not in (None, stored["max_length"]):
             raise InputError(
                 f"{self.factors} holds factors for max_length={stored['max_length']}, "
                 f"not {self.max_length}"
             )
         overrides = ("attention_factor", "short_attention_factor", "start_tokens")
         stored |= {key: getattr(self, key) for key in overrides if getattr(self, key) is not None}
-        origin = f"window, target and factors from {Path(self.factors).name}"
+        lengths = "window, target and " * holds_lengths(self.factors)
+        origin = f"{lengths}factors from {Path(self.factors).name}"
         return replace(self, **stored, factors=None, origin=origin).resolve(rope)
 
     def with_defaults(self, rope: Rope) -> Scheme:
@@ -87,7 +88,7 @@ class LongRopeFactors(Scheme):
 
     @property
     def has_target(self) -> bool:
-        return self.factors is not None or super().has_target
+        return (self.factors is not None and holds_lengths(self.factors)) or super().has_target
 
     @property
     def _long(self) -> Tensor:
