@@ -18,14 +18,12 @@ import study_model as tiny
 import torch
 import transformers
 
-import hf_posenc
 from hf_posenc.runs import plots
 from hf_posenc.runs.folder import RunFolder, write_json
-from hf_posenc.schemes.base import SCHEMES
-from hf_posenc.schemes.encoding import Encoding
+from hf_posenc.schemes.registry import scheme_classes
 
 Run = dict[str, Any]
-ENCODINGS = [*tiny.ROPE, *(n for n in hf_posenc.methods() if issubclass(SCHEMES[n], Encoding))]
+ENCODINGS = [*tiny.ROPE, *(n for n, kind in scheme_classes().items() if kind.replaces_rope)]
 MEASURES = {
     "loss": ["loss"],
     **{g: [n for n, t in data.TASKS.items() if t.group == g] for g in ("retrieval", "reasoning")},

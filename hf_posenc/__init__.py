@@ -29,6 +29,11 @@ if TYPE_CHECKING:
     from hf_posenc.schemes.decaying import Xpos as Xpos
     from hf_posenc.schemes.encoding import Nope as Nope
     from hf_posenc.schemes.longrope import LongRope as LongRope
+    from hf_posenc.schemes.regions import AttentionRegion as AttentionRegion
+    from hf_posenc.schemes.regions import PositionMap as PositionMap
+    from hf_posenc.schemes.regions import RegionScheme as RegionScheme
+    from hf_posenc.schemes.regions import Rotation as Rotation
+    from hf_posenc.schemes.regions import Temperature as Temperature
     from hf_posenc.schemes.registry import methods as methods
     from hf_posenc.schemes.relative import T5 as T5
     from hf_posenc.schemes.relative import Deberta as Deberta
@@ -37,11 +42,14 @@ if TYPE_CHECKING:
     from hf_posenc.schemes.relative import Tupe as Tupe
     from hf_posenc.schemes.remapped import DualChunk as DualChunk
     from hf_posenc.schemes.remapped import ReRope as ReRope
-    from hf_posenc.schemes.remapped import SelfExtend as SelfExtend
+    from hf_posenc.schemes.rope import Rope as Rope
+    from hf_posenc.schemes.rope import RopeTable as RopeTable
+    from hf_posenc.schemes.self_extend import SelfExtend as SelfExtend
     from hf_posenc.schemes.static import Linear as Linear
     from hf_posenc.schemes.static import Llama3 as Llama3
     from hf_posenc.schemes.static import Ntk as Ntk
     from hf_posenc.schemes.static import NtkByParts as NtkByParts
+    from hf_posenc.schemes.static import StaticScheme as StaticScheme
     from hf_posenc.schemes.static import Yarn as Yarn
     from hf_posenc.searching.api import search as search
     from hf_posenc.training.api import train as train
@@ -60,10 +68,19 @@ _EXPORTS = {
     "schemes.decaying": ["Alibi", "Xpos"],
     "schemes.encoding": ["Nope"],
     "schemes.longrope": ["LongRope"],
+    "schemes.regions": [
+        "AttentionRegion",
+        "PositionMap",
+        "RegionScheme",
+        "Rotation",
+        "Temperature",
+    ],
     "schemes.registry": ["methods"],
     "schemes.relative": ["Deberta", "Shaw", "T5", "TransformerXl", "Tupe"],
-    "schemes.remapped": ["DualChunk", "ReRope", "SelfExtend"],
-    "schemes.static": ["Linear", "Llama3", "Ntk", "NtkByParts", "Yarn"],
+    "schemes.remapped": ["DualChunk", "ReRope"],
+    "schemes.rope": ["Rope", "RopeTable"],
+    "schemes.self_extend": ["SelfExtend"],
+    "schemes.static": ["Linear", "Llama3", "Ntk", "NtkByParts", "StaticScheme", "Yarn"],
     "searching.api": ["search"],
     "training.api": ["train"],
 }

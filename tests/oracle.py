@@ -90,6 +90,28 @@ class _NoRotation(torch.nn.Module):
         return torch.ones_like(cos), torch.zeros_like(sin)
 
 
+def _by_head(scores, plain, theta, scaling, p, j, layer, kv_heads, o, softcap):
+    """Turn Self-Extend's scores ``[B, H, S]`` into those of retrieval and streaming heads."""
+
+    def cap(x):
+        return softcap * torch.tanh(x / softcap) if softcap else x
+
+    near, local, sinks = o["neighbors"], o.get("local_window", 0), o["sink_tokens"]
+    far = torch.tensor((p - j >= near) & (j >= sinks))
+    n = max(p - near - sinks + 1, near)
+    t = (math.log(near) / math.log(n)) ** o.get("far_temperature", 0)
+    sharp = cap(scores / t).masked_fill(~far, -1e9)
+    mass = t * sharp.logsumexp(-1, keepdim=True) - o.get("far_penalty", 0) * math.log(n / near)
+    retrieval = torch.where(far, sharp.log_softmax(-1) + mass, cap(scores))
+    distance = np.where(p - j < local, p - j, sinks + local - 1 - j)
+    rotated = (plain[0] * torch.tensor(np.exp(1j * np.outer(distance, theta)))).real.sum(-1)
+    hidden = torch.tensor((p - j >= local) & (j >= sinks))
+    streaming = cap((rotated + plain[1]) * scaling).masked_fill(hidden, -math.inf)
+    heads, groups = o.get("retrieval_heads"), scores.shape[1] // kv_heads
+    chosen = [heads is None or (layer, h // groups) in heads for h in range(scores.shape[1])]
+    return torch.where(torch.tensor(chosen)[:, None], retrieval, streaming)
+
+
 def _attend(module, q, k, v, mask, scaling, softcap=None, oracle=None, **_):
     method, factor, options, positions = oracle
     config, layer, window = module.config, module.layer_idx, tiny.WINDOW
@@ -102,6 +124,7 @@ def _attend(module, q, k, v, mask, scaling, softcap=None, oracle=None, **_):
     local = sliding and sliding <= window and (kind in config.rope_parameters or not static)
     if local or not theta.any():
         method, factor, options = "linear", 1, {}
+    kv_heads = k.shape[1]
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
 
     def paired(x):
@@ -114,8 +137,14 @@ def _attend(module, q, k, v, mask, scaling, softcap=None, oracle=None, **_):
         seen = slice(max(slot - sliding + 1, 0) if sliding else 0, slot + 1)
         angles, m = _row(method, p, positions[seen], theta, base, window, factor, options)
         query, keys = q[:, :, slot : slot + 1], k[:, :, seen]
-        turned = paired(query) * paired(keys).conj() * torch.tensor(np.exp(1j * angles))
-        scores = (m * m * turned.real.sum(-1) + (query[..., d:] * keys[..., d:]).sum(-1)) * scaling
+        rotated = paired(query) * paired(keys).conj() * torch.tensor(np.exp(1j * angles))
+        scores = (m * m * rotated.real.sum(-1) + (query[..., d:] * keys[..., d:]).sum(-1)) * scaling
+        if "sink_tokens" in options and p >= window:
+            plain = paired(query) * paired(keys).conj(), (query[..., d:] * keys[..., d:]).sum(-1)
+            parts = scores, plain, theta, scaling, p, np.array(positions[seen]), layer
+            weights = _by_head(*parts, kv_heads, options, softcap).softmax(-1)
+            rows.append((weights[..., None] * v[:, :, seen]).sum(2))
+            continue
         if options.get("log_n"):
             scores = scores * max(1, math.log(p + 1) / math.log(window))
         if softcap:

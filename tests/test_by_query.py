@@ -10,11 +10,11 @@ import tiny
 import torch
 from largest import LargestTensor
 from splitting import assert_chunks_match_each_row_alone
-from tiny import CACHE, WINDOW, gap, logits, tokens
+from tiny import CACHE, WINDOW, extended, gap, logits, tokens
 from transformers import DynamicCache, StaticCache, pipeline
 
 import hf_posenc
-from hf_posenc.attention import blockwise
+from hf_posenc.attention import metadata
 
 FACTORS = [1.0, 1.2, 1.5, 2.0, 3.0, 3.5, 4.0, 4.5]
 CASES = [
@@ -25,21 +25,19 @@ CASES = [
     ("rerope", {"neighbors": 12}),
     ("rerope", {"neighbors": 12, "leak": 8, "log_n": True}),
     ("dca", {"chunk_size": 20}),
+    ("self-extend", tiny.SPARSE),
+    ("self-extend", {"neighbors": 8, "group_size": 6, "sink_tokens": 2, "far_temperature": 2}),
 ]
-METHODS = ["dynamic-ntk", "dynamic-yarn", "auto", "rerope", "dca"]
-KINDS = ["dynamic-yarn", "auto"]
+METHODS = ["dynamic-ntk", "dynamic-yarn", "auto", "rerope", "dca", "sparse"]
+KINDS = ["dynamic-yarn", "auto", "sparse"]
 IDS = tokens(4 * WINDOW)
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """Inputs of a hundred tokens then span many tiles, as long ones do."""
-    monkeypatch.setitem(blockwise.FUSED_ROWS, "cpu", 24)
-    monkeypatch.setattr(blockwise, "PORTABLE_ROWS", 20)
-
-
-def extended(method, family="llama", **changes):
-    return hf_posenc.patch(tiny.model(family, **changes), method, factor=4)
+    monkeypatch.setitem(metadata.FUSED_ROWS, "cpu", 24)
+    monkeypatch.setattr(metadata, "PORTABLE_ROWS", 20)
 
 
 @pytest.mark.parametrize(("method", "options"), CASES)
@@ -55,9 +53,11 @@ def test_matches_the_dense_reference_up_to_and_past_the_target(method, options, 
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize(("method", "options"), CASES[1::2])
+@pytest.mark.parametrize(("method", "options"), [CASES[1], CASES[3], CASES[7]])
 def test_every_family_matches_in_one_pass_and_in_generate(family, method, options):
     stock = tiny.model(family)
+    if "retrieval_heads" in options:
+        options = tiny.sparse(family)
     model = hf_posenc.patch(tiny.model(family), method, factor=4, **options)
     made = model.generate(
         IDS[:, : WINDOW - 4], max_new_tokens=40, output_logits=True, return_dict_in_generate=True
@@ -214,6 +214,8 @@ def test_skipped_positions_stay_one_document_also_in_a_cache(method, options):
 @pytest.mark.parametrize(("method", "options"), CASES)
 @pytest.mark.parametrize(("family", "checkpointing"), [("llama", True), ("gemma2", False)])
 def test_gradients_match_the_dense_reference(method, options, family, checkpointing):
+    if family == "gemma2" and "sink_tokens" in options:
+        options = tiny.sparse(family)
     model, ids = tiny.model(family), IDS[:, :80]
     twin = oracle.twin(model)
     oracle.run(twin, ids, method, 4, **options).logsumexp(-1).mean().backward()

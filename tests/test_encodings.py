@@ -19,7 +19,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 import hf_posenc
 from hf_posenc import describe, load, patch, patched, save, unpatch
-from hf_posenc.attention import blockwise
+from hf_posenc.attention import metadata
 from hf_posenc.schemes import relative
 from hf_posenc.schemes.decaying import slopes
 from hf_posenc.schemes.encoding import sinusoid
@@ -45,7 +45,7 @@ IDS = tokens(50)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(blockwise, "PORTABLE_ROWS", 20)
+    monkeypatch.setattr(metadata, "PORTABLE_ROWS", 20)
     monkeypatch.setattr(relative, "_KEYS_AT_ONCE", 16)
 
 
@@ -149,7 +149,7 @@ def test_buckets_are_those_of_t5(buckets, reach):
 @pytest.mark.parametrize("heads", [1, 3, 8, 9, 12, 40])
 def test_slopes_are_those_of_bloom(heads):
     expected = build_alibi_tensor(torch.ones(1, 2), heads, torch.float32)[:, 0, 1]
-    assert gap(slopes(heads), expected) < 1e-6
+    assert gap(slopes(heads, "cpu"), expected) < 1e-6
 
 
 def test_xpos_does_not_overflow_across_a_long_jump():

@@ -14,7 +14,8 @@ from launching import two_processes
 
 import hf_posenc
 from hf_posenc.patching.api import rotary_info_of
-from hf_posenc.searching.candidates import Dial, known_methods
+from hf_posenc.patching.trials import trying
+from hf_posenc.searching.candidates import Candidate, known_methods
 from hf_posenc.searching.fitness import Passage
 from hf_posenc.searching.strategies import STRATEGIES, Gradient
 from hf_posenc.training.documents import Tokens
@@ -41,20 +42,20 @@ def test_both_strategies_recover_planted_factors_from_a_models_logits(name, step
     with static(model, PLANTED):
         wanted = tiny.logits(model, ids)
     rope = rotary_info_of(model).rope
-    dial, rng = Dial(rope), random.Random(0)
+    rng = random.Random(0)
     model.requires_grad_(False).enable_input_require_grads()
 
     def loss(candidate):
-        dial.set(candidate)
+        router.use(Candidate(vector=candidate))
         return (model(ids, use_cache=False).logits - wanted).square().mean()
 
     strategy = STRATEGIES[name]([*known_methods(rope, 128).values()], 4)
-    with hf_posenc.patched(model, dial.scheme(128)):
+    with trying(model, 32, 128) as router:
         start = loss(strategy.best()).item()
         for step in range(steps):
             strategy.step(loss, lambda value: value, rng, step / steps)
         assert loss(strategy.best()).item() < start / 20
-    # The slowest pairs hardly turn within these tokens, so the logits say little of them.
+    # The slowest pairs hardly rotate within these tokens, so the logits say little of them.
     seen = [0, 1, 2, -1]
     assert strategy.best()[seen].tolist() == pytest.approx(PLANTED[seen].tolist(), rel=0.1)
     assert name == "gradient" or (strategy.best()[:-1].diff() >= 0).all()
@@ -64,7 +65,7 @@ def test_a_tail_over_keys_of_another_table_has_the_static_loss_and_its_gradient(
     # In one layer, keys depend on no table, so nothing is stale.
     model = tiny.model(num_hidden_layers=1).requires_grad_(False)
     model.enable_input_require_grads()
-    ids, dial = tiny.tokens(128), Dial(rotary_info_of(model).rope)
+    ids = tiny.tokens(128)
     passage = Passage.of(Tokens.of(ids[0].tolist()), 32, 1, "perplexity", None, random.Random(0))
 
     def expected(candidate):
@@ -73,8 +74,8 @@ def test_a_tail_over_keys_of_another_table_has_the_static_loss_and_its_gradient(
         return float(torch.nn.functional.cross_entropy(logits, ids[0, 97:]))
 
     candidate = PLANTED.clone().requires_grad_()
-    with hf_posenc.patched(model, dial.scheme(128)):
-        (loss,) = passage.tails(model, dial, lambda: torch.ones(9))
+    with trying(model, 32, 128) as router:
+        (loss,) = passage.tails(model, router.use, lambda: torch.ones(9))
         (value := loss(candidate)).backward()
     assert value.item() == pytest.approx(expected(PLANTED), abs=1e-4)
     for index in (2, 4, 8):
@@ -89,9 +90,9 @@ def test_a_tail_over_keys_of_another_table_has_the_static_loss_and_its_gradient(
 )
 def test_a_candidate_acts_on_the_layers_that_its_file_will(family, changes):
     model, ids = tiny.model(family, **changes), tiny.tokens(100)
-    (dial := Dial(rotary_info_of(model).rope)).set(PLANTED)
     with warnings.catch_warnings(action="ignore"):
-        with hf_posenc.patched(model, dial.scheme(128)):
+        with trying(model, 32, 128) as router:
+            router.use(Candidate(vector=PLANTED))
             found = tiny.logits(model, ids)
         with static(model, PLANTED):
             assert tiny.gap(found, tiny.logits(model, ids)) < 1e-3

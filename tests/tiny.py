@@ -9,6 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import hf_posenc
+
 WINDOW, VOCABULARY = 32, 400
 _ARGUMENTS = inspect.signature(transformers.LlamaModel.forward).parameters
 CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
@@ -30,6 +32,32 @@ FAMILIES = {
     "glm": {},
 }
 INTERLEAVED = {"cohere", "glm"}
+SPARSE = {
+    "neighbors": 8,
+    "group_size": 6,
+    "retrieval_heads": [(0, 1), (1, 0)],
+    "local_window": 12,
+    "sink_tokens": 3,
+    "far_temperature": 1.5,
+    "far_penalty": 0.3,
+}
+
+
+def sparse(family):
+    """Options of self-extend with retrieval heads, in the layers that see past the window."""
+    heads = {
+        "smollm3": [(0, 1)],
+        "gemma2": [(1, 1)],
+        "gemma3_text": [(1, 0)],
+        "gpt_neox": [(0, 0), (0, 2)],
+    }
+    return SPARSE | {"retrieval_heads": heads.get(family, SPARSE["retrieval_heads"])}
+
+
+def extended(method, family="llama", **changes):
+    """A model at 4 times its window. The method ``sparse`` stands for those options."""
+    name, options = ("self-extend", sparse(family)) if method == "sparse" else (method, {})
+    return hf_posenc.patch(model(family, **changes), name, factor=4, **options)
 
 
 def config(family="llama", **changes):

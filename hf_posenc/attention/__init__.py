@@ -1,1 +1,1 @@
-"""Blockwise attention over a scheme's views, in memory that is linear in the length."""
+"""Attention over a scheme's regions, in memory that is linear in the length."""

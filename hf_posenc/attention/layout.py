@@ -1,65 +1,144 @@
-"""Where the tokens of one call stand, and which slots a span of positions means."""
+"""The positions of a batch's cached and new tokens, as the host knows them.
 
-from dataclasses import dataclass
-from functools import cached_property
+A slot is an index along the sequence axis of the KV cache. Each slot has an ``order``:
+``document * STRIDE + position + 1``, where padding repeats the value before it. The order never
+falls along a row, so a binary search finds the slots of any span of positions.
+"""
 
-import torch
+from typing import NamedTuple
+
+import numpy as np
 from torch import Tensor
 
-from hf_posenc.schemes.views import NO_END, View
+from hf_posenc.schemes.regions import NO_END, AttentionRegion
+
+STRIDE = NO_END
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """The ``positions`` and ``valid`` flags of all S slots, ``[B, S]`` on the CPU.
+def positions_of(order: Tensor) -> Tensor:
+    """Return the position in each slot. Padding has that of the token before it, or 0."""
+    return (order % STRIDE - 1).clamp(min=0)
 
-    Cached slots come first, and the last ``queries`` slots are this call's tokens. A position
-    that does not rise above the one before starts a new document.
+
+class Intervals(NamedTuple):
+    """A query sees the slots ``low <= slot < high``, both ``[B, T]``, and 0 if it sees none.
+
+    ``visible``, ``[B, S]``, is given if some of those slots are masked.
     """
 
-    positions: Tensor
-    valid: Tensor
-    queries: int
+    low: np.ndarray
+    high: np.ndarray
+    visible: np.ndarray | None
+
+
+class Layout:
+    """The ``order`` of S slots, and the running ``count`` of unmasked tokens, both ``[B, S]``.
+
+    A position that does not rise above the one before starts a new document. The time to add a
+    token or to find its keys does not grow with S.
+    """
+
+    def __init__(self, storage: np.ndarray, slots: int) -> None:
+        self._storage, self.slots = storage, slots
+
+    @classmethod
+    def empty(cls, batch: int) -> "Layout":
+        """Return the layout of no tokens."""
+        return cls(np.zeros((2, batch, 0), np.int64), 0)
+
+    @classmethod
+    def from_order(cls, order: np.ndarray) -> "Layout":
+        """Return the layout that has this order."""
+        count = (np.diff(order, prepend=0) != 0).cumsum(1)
+        return cls(np.stack((order, count)), order.shape[1])
 
     @property
-    def slots(self) -> int:
-        return self.positions.shape[1]
+    def order(self) -> np.ndarray:
+        return self._storage[0, :, : self.slots]
 
     @property
-    def seen(self) -> int:
-        return self.slots - self.queries
+    def count(self) -> np.ndarray:
+        return self._storage[1, :, : self.slots]
 
-    @cached_property
-    def query_positions(self) -> Tensor:
-        return self.positions[:, self.seen :]
+    @property
+    def _last(self) -> np.ndarray:
+        """The order and the count in the last slot, ``[2, B, 1]``."""
+        if self.slots:
+            return self._storage[:, :, self.slots - 1 : self.slots]
+        return np.zeros((*self._storage.shape[:2], 1), np.int64)
 
-    @cached_property
-    def unpadded_positions(self) -> Tensor:
-        """The positions, with 0 for padding, whatever the caller gave it."""
-        return self.positions * self.valid
+    @property
+    def next_positions(self) -> np.ndarray:
+        """The position that follows each row's last token, ``[B, 1]``."""
+        return np.asarray(self._last[0] % STRIDE)
 
-    @cached_property
-    def _order(self) -> Tensor:
-        """``document * NO_END + position``, which rises along a row. Padding repeats the last."""
-        latest = torch.where(self.valid, torch.arange(self.slots, device="cpu"), 0).cummax(1).values
-        filled = torch.where(self.valid, self.positions, -1).gather(1, latest)
-        restarts = self.valid & (filled.diff(dim=1, prepend=filled[:, :1] - 1) <= 0)
-        return restarts.cumsum(1) * NO_END + filled
+    @property
+    def is_counted(self) -> bool:
+        """Whether each token's position is the number of tokens before it."""
+        return bool((self._last[0] == self._last[1]).all())
 
-    def intervals(self, view: View, sliding_window: int | None) -> tuple[Tensor, Tensor]:
-        """Return ``[B, T]`` bounds: a query sees the valid slots in ``low <= slot < high``.
+    @property
+    def rows_agree(self) -> bool:
+        return bool((self.order == self.order[:1]).all())
 
-        Both are 0 for a query that sees nothing in this view.
-        """
-        p = self.query_positions
-        document = self._order[:, self.seen :] - p
-        first, last = view.span(p)
-        low = torch.searchsorted(self._order, document + first.clamp(min=0))
-        high = torch.searchsorted(self._order, document + last, right=True)
-        high = torch.minimum(high, torch.arange(self.seen, self.slots, device="cpu") + 1)
+    def unmasked(self, first: int = 0) -> np.ndarray:
+        """Return the attention mask from a slot on."""
+        return np.asarray(np.diff(self.count[:, first:], prepend=self._count_before(first)) > 0)
+
+    def _count_before(self, slot: int) -> np.ndarray | int:
+        return self.count[:, slot - 1 : slot] if slot else 0
+
+    def extended(self, mask: np.ndarray, positions: np.ndarray | None = None) -> "Layout":
+        """Add tokens with their attention mask, ``[B, T]``. By default their positions count on."""
+        (order, count), counted = self._last, mask.cumsum(1)
+        if positions is None:
+            order = order + counted
+        else:
+            given = np.concatenate((order % STRIDE, positions + 1), 1)
+            latest = np.maximum.accumulate(np.arange(1, mask.shape[1] + 1) * mask, 1)
+            filled = np.take_along_axis(given, latest, 1)
+            restarts = mask & (np.diff(filled, prepend=given[:, :1]) <= 0)
+            order = (order // STRIDE + restarts.cumsum(1)) * STRIDE + filled
+        storage, slots = self._storage, self.slots + mask.shape[1]
+        if slots > storage.shape[2]:
+            storage = np.empty((2, len(mask), 2 * slots), np.int64)
+            storage[:, :, : self.slots] = self._storage[:, :, : self.slots]
+        storage[:, :, self.slots : slots] = order, count + counted
+        return Layout(storage, slots)
+
+    def select(self, rows: np.ndarray | slice, slots: int) -> "Layout":
+        """Return a copy with these rows, cropped to so many slots."""
+        return Layout(self._storage[:, rows, :slots].copy(), slots)
+
+    def masked(self, mask: np.ndarray) -> "Layout":
+        """Return a copy in which ``mask``, ``[B, S]``, hides more tokens. The order stays."""
+        return Layout(np.stack((self.order, (self.unmasked() & mask).cumsum(1))), self.slots)
+
+    def slots_of(self, positions: np.ndarray) -> np.ndarray:
+        """Return the first slots at or after ``positions``, ``[B, N]``, in the last documents."""
+        return _search(self.order, self._last[0] // STRIDE * STRIDE + positions + 1)
+
+    def intervals(
+        self, region: AttentionRegion, queries: int, sliding_window: int | None
+    ) -> Intervals:
+        """Find the keys that a region gives to the tokens in the last ``queries`` slots."""
+        order, count, seen = self.order, self.count, self.slots - queries
+        p = order[:, seen:] % STRIDE - 1
+        document = order[:, seen:] - p
+        low = _search(order, document + np.maximum(region.first_key(p), 0))
+        high = _search(order, document + np.minimum(region.last_key(p), p) + 1)
         if sliding_window is not None:
-            count = self.valid.cumsum(1)
-            oldest = (count[:, self.seen :] - sliding_window + 1).clamp(min=1)
-            low = torch.maximum(low, torch.searchsorted(count, oldest))
-        active = self.valid[:, self.seen :] & (p >= view.start) & (p < view.stop) & (low < high)
-        return low * active, high * active
+            oldest = np.maximum(count[:, seen:] - sliding_window + 1, 1)
+            low = np.maximum(low, _search(count, oldest))
+        active = self.unmasked(seen) & (p >= region.start) & (p < region.stop) & (low < high)
+        rows = np.arange(len(order))[:, None]
+        # Padding after the last key is left out.
+        high = _search(order, order[rows, high - 1]) + 1
+        keys = count[rows, high - 1] - count[rows, low - 1] * (low > 0)
+        active &= keys > 0
+        has_holes = (active & (keys < high - low)).any()
+        return Intervals(low * active, high * active, self.unmasked() if has_holes else None)
+
+
+def _search(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.array([row.searchsorted(own) for row, own in zip(rows, values, strict=True)])

@@ -1,35 +1,41 @@
-"""Turn queries and keys on from the model's own rotation to a scheme's."""
+"""Rotate queries and keys on from the model's own rotary embedding to a region's."""
 
 import torch
 from torch import Tensor
 
-from hf_posenc.schemes.rope import Pairing, RopeTable
-from hf_posenc.schemes.views import Rotation
+from hf_posenc.schemes.regions import Rotation
+from hf_posenc.schemes.rope import Pairing, RopeTable, spread
 
 
-def difference(own: RopeTable, wanted: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the cos and sin, ``[B, 1, T, d/2]``, that undo ``own`` and apply ``wanted``.
+def cos_sin(
+    own: RopeTable, wanted: Rotation, positions: Tensor, pairing: Pairing
+) -> tuple[Tensor, Tensor]:
+    """Return the factors, ``[B, 1, T, d]``, that undo ``own`` and apply ``wanted``.
 
-    The angles are not subtracted: at large positions that would lose their low digits.
+    The angles are not subtracted: at large positions that would lose their low digits. The sine
+    carries the sign of ``rotate_half``.
     """
     had = own.angles(positions)[:, None]
-    new = wanted.table.angles(wanted.place(positions) if wanted.place else positions)[:, None]
+    new = wanted.table.angles(wanted.position(positions))[:, None]
     gain = wanted.table.attention_factor / own.attention_factor
-    cos = new.cos() * had.cos() + new.sin() * had.sin()
-    sin = new.sin() * had.cos() - new.cos() * had.sin()
-    return cos * gain, sin * gain
+    had_cos, had_sin, new_cos, new_sin = had.cos(), had.sin(), new.cos() * gain, new.sin() * gain
+    cos, sin = new_cos * had_cos + new_sin * had_sin, new_sin * had_cos - new_cos * had_sin
+    return spread(cos, pairing), torch.stack((-sin, sin), _axis(pairing)).flatten(-2)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> Tensor:
-    """Rotate the first d dimensions of ``x``, ``[B, H, T, D]``, by ``[B, 1, T, d/2]`` factors."""
-    pairs = cos.shape[-1]
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing, offset: int = 0) -> Tensor:
+    """Rotate d dimensions of ``x``, ``[B, H, T, D]``, from ``offset`` on, by ``cos_sin``."""
+    width = cos.shape[-1]
+    part = x if width == x.shape[-1] else x[..., offset : offset + width]
     if pairing == "half":
-        a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+        swapped = part.roll(width // 2, -1)
     else:
-        a, b = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-    turned = [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)]
-    if pairing == "interleaved":
-        turned = [torch.stack(turned, -1).flatten(-2)]
-    if 2 * pairs < x.shape[-1]:
-        turned.append(x[..., 2 * pairs :])
-    return torch.cat(turned, -1).to(x.dtype)
+        swapped = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    rotated = (part * cos).addcmul_(swapped, sin)
+    if part is x:
+        return rotated
+    return torch.cat((x[..., :offset], rotated, x[..., offset + width :]), -1)
+
+
+def _axis(pairing: Pairing) -> int:
+    return -2 if pairing == "half" else -1

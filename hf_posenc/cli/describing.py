@@ -6,10 +6,10 @@ from hf_posenc.cli import printing
 def methods() -> None:
     """List the methods and their options."""
     from hf_posenc.schemes import registry
-    from hf_posenc.schemes.base import SCHEMES, Scheme
+    from hf_posenc.schemes.base import Scheme
 
     shared = registry.option_names(Scheme)
-    schemes = [SCHEMES[name] for name in registry.methods()]
+    schemes = list(registry.scheme_classes().values())
     for kind in dict.fromkeys(scheme.kind for scheme in schemes):
         rows = [
             (

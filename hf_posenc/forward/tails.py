@@ -8,7 +8,6 @@ from transformers import DynamicCache
 
 from hf_posenc.forward.loss import head_inputs, token_losses
 from hf_posenc.forward.prefix_cache import cache_keyword
-from hf_posenc.patching import ledger
 
 CHUNK = 1024
 
@@ -41,8 +40,6 @@ class Prefix:
         """Return the losses of the last T of ``ids``, ``[1, N]``, on ``targets``, ``[1, T]``."""
         start = ids.shape[1] - targets.shape[1]
         self.fill(ids[:, :start])
-        # The table may have changed since the keys were last turned.
-        ledger.release(self._cache)
         losses = token_losses(
             self._model, targets, input_ids=ids[:, start:], **options, **self._inputs
         )

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,14 +41,14 @@ def values(module: nn.Module | None) -> dict[str, Tensor]:
 
 def fresh(decoder: Any, scheme: Scheme) -> nn.Module | None:
     """Return untrained parameters in fp32. They are the same each time."""
-    if not isinstance(scheme, Encoding):
+    if not scheme.replaces_rope:
         return None
     config, embeddings = decoder.config, decoder.get_input_embeddings()
     (vocabulary, width), heads = embeddings.weight.shape, config.num_attention_heads
     outline = embeddings.weight.is_meta and not hasattr(embeddings, "_hf_hook")
     with torch.device("meta" if outline else "cpu"):
         shape = Shape(vocabulary, width, config.num_hidden_layers, heads, head_dim(config))
-        found = scheme._parameters(shape)
+        found = cast(Encoding, scheme).initial_parameters(shape)
     return Parameters(found) if found else None
 
 

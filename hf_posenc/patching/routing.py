@@ -1,75 +1,80 @@
-"""Route a decoder's attention through a scheme's views.
+"""Route a decoder's attention through a scheme's regions.
 
-The rotary module stays unscaled, so the cache holds what it would hold without us. A hook on the
-decoder hands each call's layout to the layers as a keyword, which also survives checkpointing.
+The rotary module stays unscaled, so a cache holds what it would hold without us. A hook on the
+decoder hands each call's metadata to the layers as a keyword, which also survives checkpointing.
 """
 
 import inspect
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
-from hf_posenc.attention.blockwise import Pass, Site, Wiring
+from hf_posenc.attention.attend import RotatedKeys, attend, attention_weights
+from hf_posenc.attention.metadata import AttentionMetadata, DecodeMetadata, HostMetadata
+from hf_posenc.attention.spec import LayerContext, LayerSpec
 from hf_posenc.errors import InputError
-from hf_posenc.patching import ledger, parameters
+from hf_posenc.patching import parameters
+from hf_posenc.patching.caches import changes, compiled_step, rotated_keys
+from hf_posenc.patching.caches.positions import ATTRIBUTE, CachedPositions
+from hf_posenc.patching.caches.streaming import StreamingCache, StreamingLayer
 from hf_posenc.patching.layer_probe import Layer, probe, probing
+from hf_posenc.patching.layer_specs import layer_specs
 from hf_posenc.patching.rotary_info import RotaryInfo
-from hf_posenc.schemes.encoding import Inputs, OnEmbeddings, OnScores
-from hf_posenc.schemes.views import ByQuery, View
+from hf_posenc.schemes.encoding import POSITIONS, Inputs, OnEmbeddings
+from hf_posenc.schemes.regions import NO_END, RegionScheme
 
 NAME = "hf_posenc"
+CACHE_NAMES = ("cache", "past_key_values")
 _KEYWORD = "hf_posenc_call"
-_CACHE_NAMES = ("cache", "past_key_values")
 
 
-@dataclass(frozen=True, eq=False)
 class _Call:
-    attention: Pass
-    wirings: dict[int, Wiring]
-    first_slots: dict[int, int]
-    weights: dict[str, Tensor]
-    shows_attention: bool
+    """What the layers of one forward call get. It is no dataclass, which FSDP would cast."""
+
+    def __init__(
+        self,
+        metadata: AttentionMetadata,
+        specs: Mapping[int, LayerSpec],
+        cache: Any,
+        cached: CachedPositions,
+        weights: Mapping[str, Tensor],
+        output_attentions: bool,
+    ) -> None:
+        self.metadata, self.specs, self.cache, self.cached = metadata, specs, cache, cached
+        self.weights, self.output_attentions = weights, output_attentions
 
 
 class Router:
     """The hooks of one patched decoder."""
 
-    def __init__(self, decoder: Any, scheme: ByQuery, rotary: RotaryInfo) -> None:
+    def __init__(self, decoder: Any, scheme: RegionScheme, rotary: RotaryInfo) -> None:
         self.scheme, self.rotary = scheme, rotary
         self.arguments = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        self.wirings: dict[int, Wiring] = {}
+        self.layers: dict[int, Layer] = {}
+        self.specs: dict[int, LayerSpec] = {}
+        self.device = torch.device("cpu")
         self.memo: dict[str, Any] = {}
+        self.length_warning = LengthWarning(decoder.config, scheme.target_length)
         offloaded = any(hasattr(module, "_hf_hook") for module in decoder.modules())
         # A model with no weights yet cannot be probed before its first call.
         if offloaded or not any(parameter.is_meta for parameter in decoder.parameters()):
-            self._wire(decoder)
+            self.layers = probe(decoder, rotary)
+            self.use(scheme)
 
-    def _wire(self, decoder: Any) -> None:
-        layers = probe(decoder, self.rotary)
-        kinds = {layer: self._wiring(layer) for layer in set(layers.values())}
-        self.wirings = {index: kinds[layer] for index, layer in layers.items()}
+    def use(self, scheme: RegionScheme) -> None:
+        """Attend by another resolved scheme from now on, as a search does for each candidate."""
+        self.specs = layer_specs(scheme, self.layers, self.rotary, self.device)
+        regions = [part.region for spec in set(self.specs.values()) for part in spec.regions]
+        self._edges = {edge for region in regions for edge in (region.start, region.stop)}
+        starts = [region.start for region in regions if region.reads_key_positions]
+        self._needs_key_positions_from = 0 if scheme.changes_scores else min(starts, default=NO_END)
+        self.scheme = scheme
 
-    def _wiring(self, layer: Layer) -> Wiring:
-        rope = self.rotary.ropes.get(layer.table_type, self.rotary.rope)
-        scheme, window = self.scheme, layer.sliding_window
-        if layer.rotary_offset:
-            raise InputError("Latent attention takes only the static methods, such as yarn")
-        if scheme._stands_for_static:
-            fits = layer.pairing is None or layer.table_type != self.rotary.scaled_type
-        else:
-            fits = layer.pairing is None or (window is not None and window <= rope.window)
-        if fits and not scheme.replaces_rope:
-            return Wiring([View()], rope.table, None, window)
-        gain = scheme._query_gain if scheme.log_n and not fits else None
-        encoding = scheme if isinstance(scheme, OnScores) else None
-        return Wiring(scheme._views(rope), rope.table, layer.pairing, window, gain, encoding)
-
-    @torch.compiler.disable
     def before(
         self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[()], dict[str, Any]]:
@@ -79,62 +84,110 @@ class Router:
                 f"{self.scheme.name} brings its own attention, and the model has been switched to "
                 f"{decoder.config._attn_implementation}. Patch it again, or use a static method."
             )
-        if not self.wirings:
-            self._wire(decoder)
-        kwargs = dict(zip(self.arguments, args, strict=False)) | kwargs
+        kwargs = {**dict(zip(self.arguments, args, strict=False)), **kwargs}
         tokens = kwargs.get("input_ids")
         if tokens is None and (tokens := kwargs.get("inputs_embeds")) is None:
             return (), kwargs
-        cache = next((kwargs[n] for n in _CACHE_NAMES if kwargs.get(n) is not None), None)
-        if cache is not None:
-            ledger.check_cache(cache)
-        mask = kwargs.get("attention_mask")
+        cache, mask = cache_in(kwargs), kwargs.get("attention_mask")
         if isinstance(mask, Mapping):
-            mask = next(iter(mask.values()))
-        batch, queries = tokens.shape[:2]
-        attention = ledger.begin(cache, batch, queries, mask, kwargs.get("position_ids"))
-        first_slots = {}
-        if cache is not None:
-            ledger.release(cache)
-            first_slots = {i: int(cache.get_mask_sizes(queries, i)[1]) for i in self.wirings}
-        layout = attention.layout
-        positions = layout.unpadded_positions[:, layout.seen :]
-        kwargs["position_ids"] = positions.to(tokens.device)
+            mask = mask.get("full_attention", next(iter(mask.values())))
+        cached, position_ids = getattr(cache, ATTRIBUTE, None), kwargs.get("position_ids")
         weights = parameters.values(parameters.held(decoder))
-        if isinstance(self.scheme, OnEmbeddings):
-            ids, embeddings = kwargs.pop("input_ids", None), decoder.get_input_embeddings()
-            if ids is not None and kwargs.get("inputs_embeds") is not None:
-                raise InputError("Give exactly one of input_ids and inputs_embeds")
-            x = tokens if ids is None else embeddings(ids)
-            size = float(getattr(embeddings, "embed_scale", 1)) / x.shape[-1] ** 0.5
-            with torch.autocast(x.device.type, enabled=False):
-                inputs = Inputs(x.float(), ids, positions, size, weights, self.memo)
-                kwargs["inputs_embeds"], weights = self.scheme._embed(inputs).to(x.dtype), {}
+        rows = len(weights[POSITIONS]) if POSITIONS in weights else NO_END
         shown = bool(kwargs.get("output_attentions"))
-        kwargs[_KEYWORD] = _Call(attention, self.wirings, first_slots, weights, shown)
+        metadata: AttentionMetadata
+        if cached is not None and compiled_step.applies(cached, tokens) and not shown:
+            metadata = compiled_step.begin(cached, cache, mask, position_ids)
+            if rows < NO_END:
+                torch._assert_async((metadata.position_ids < rows).all(), "Past the table's end")
+        else:
+            cached, metadata = self._begin(decoder, cache, tokens, mask, position_ids, rows)
+        kwargs["position_ids"] = metadata.position_ids
+        if self.scheme.changes_embeddings:
+            kwargs["inputs_embeds"] = self._embed(decoder, kwargs, weights)
+            kwargs["input_ids"], weights = None, {}
+        kwargs[_KEYWORD] = _Call(metadata, self.specs, cache, cached, weights, shown)
         return (), kwargs
 
     @torch.compiler.disable
+    def _begin(
+        self, decoder: Any, cache: Any, tokens: Tensor, mask: Any, position_ids: Any, rows: int
+    ) -> tuple[CachedPositions, HostMetadata]:
+        if not self.layers or tokens.device != self.device:
+            self.layers, self.device = self.layers or probe(decoder, self.rotary), tokens.device
+            self.use(self.scheme)
+        if cache is not None:
+            changes.check_cache(cache)
+        cached = getattr(cache, ATTRIBUTE, None) or CachedPositions()
+        metadata = cached.begin(cache, tokens, mask, position_ids)
+        if cached.is_lost and metadata.most >= self._needs_key_positions_from:
+            raise InputError(
+                f"Tokens of this cache were evicted or moved, and {self.scheme.name} must know "
+                "the position of each. Hide tokens with the attention_mask instead, or use a "
+                "static method such as yarn."
+            )
+        if metadata.most >= rows:
+            raise InputError(
+                f"The input has reached {metadata.most + 1} tokens, and the table of positions "
+                f"holds {rows}. Patch the model with the same method and a larger max_length."
+            )
+        self.length_warning.check(metadata.most + 1)
+        cached.covered = None
+        if cached.capacity is not None and not cached.is_lost:
+            covers = metadata.layout, cached.capacity, self._edges
+            cached.covered = compiled_step.covered_positions(*covers)
+        if isinstance(cache, StreamingCache):
+            cache.prepare_call(cached.layout)
+        return cached, metadata
+
+    def _embed(self, decoder: Any, kwargs: dict[str, Any], weights: Mapping[str, Tensor]) -> Tensor:
+        ids, x = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+        if ids is not None and x is not None:
+            raise InputError("Give exactly one of input_ids and inputs_embeds")
+        embeddings = decoder.get_input_embeddings()
+        x = embeddings(ids) if x is None else x
+        size = getattr(embeddings, "embed_scale", 1) / x.shape[-1] ** 0.5
+        with torch.autocast(x.device.type, enabled=False):
+            inputs = Inputs(x.float(), ids, kwargs["position_ids"], size, weights, self.memo)
+            return cast(OnEmbeddings, self.scheme).embed(inputs).to(x.dtype)
+
     def after(self, _decoder: Any, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
         """Note on the cache where its tokens stand."""
-        outputs = output.values() if isinstance(output, Mapping) else output
-        for value in (*kwargs.values(), *outputs):
-            if isinstance(value, Cache):
-                ledger.finish(value, kwargs[_KEYWORD].attention)
-                return
+        call: _Call = kwargs[_KEYWORD]
+        if isinstance(call.metadata, DecodeMetadata):
+            compiled_step.finish(call.cached, call.cache, call.metadata)
+        else:
+            _finish(call, output)
+
+
+def cache_in(kwargs: Mapping[str, Any]) -> Any:
+    """Return the cache among a model's keywords, if any."""
+    cache = kwargs.get(CACHE_NAMES[0])
+    return kwargs.get(CACHE_NAMES[1]) if cache is None else cache
+
+
+@torch.compiler.disable
+def _finish(call: _Call, output: Any) -> None:
+    outputs = output.values() if isinstance(output, Mapping) else output
+    for value in (call.cache, *outputs):
+        if isinstance(value, Cache):
+            call.cached.finish(value)
+            return
 
 
 class LengthWarning:
-    """A hook on the rotary module that warns once of input beyond the target."""
+    """Warns once of input beyond the target. It also serves as a hook on the rotary module."""
 
     def __init__(self, config: Any, target: int) -> None:
         self.config, self.target, self.warned = config, target, False
 
     def __call__(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.warned or torch.compiler.is_compiling() or probing(self.config):
-            return
-        length = int((args[1] if len(args) > 1 else kwargs["position_ids"]).max()) + 1
-        if length > self.target:
+        if not (self.warned or torch.compiler.is_compiling() or probing(self.config)):
+            self.check(int((args[1] if len(args) > 1 else kwargs["position_ids"]).max()) + 1)
+
+    def check(self, length: int) -> None:
+        """Warn if this is the first input that is too long."""
+        if length > self.target and not self.warned:
             self.warned = True
             warnings.warn(
                 f"The input has reached {length} tokens, beyond the max_length of {self.target} "
@@ -143,42 +196,74 @@ class LengthWarning:
             )
 
 
-@torch.compiler.disable
-def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: Any, **kwargs: Any
+def _attention_forward(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """The function that transformers calls in each attention layer."""
     call: _Call | None = kwargs.get(_KEYWORD)
     if call is None:
         raise InputError(
             "This layer was run without its patched decoder. Call the model itself, and not its "
             "layers or the decoder's forward method."
         )
-    layer = module.layer_idx
-    # A static cache also returns the slots that it has not filled yet.
-    filled = call.attention.layout.slots - call.first_slots.get(layer, 0)
-    k, v, scale = k[:, :, :filled], v[:, :, :filled], kwargs.get("scaling") or q.shape[-1] ** -0.5
-    site = Site(call.wirings[layer], layer, scale, kwargs.get("softcap"), call.weights)
-    shares = call.attention.shares(q, k, site) if call.shows_attention else None
-    out = call.attention.attend(q, k, v, site, kwargs.get("dropout") or 0.0)
-    return out.transpose(1, 2).contiguous(), shares
+    layer = LayerContext(
+        spec=call.specs[module.layer_idx],
+        index=module.layer_idx,
+        scale=kwargs.get("scaling") or q.shape[-1] ** -0.5,
+        softcap=kwargs.get("softcap"),
+        dropout=kwargs.get("dropout") or 0.0,
+        sink_logits=kwargs.get("s_aux"),
+        weights=call.weights,
+    )
+    k, attn_weights = k.to(v.dtype), None
+    if isinstance(metadata := call.metadata, DecodeMetadata):
+        rotated = rotated_keys.for_compiled_step(call.cached, k, layer.index, layer.spec, metadata)
+        out = attend(q, k, v, layer, metadata, None if k.requires_grad else rotated)
+    else:
+        out, attn_weights = _attend_from_host(q, k, v, layer, call)
+    return out.transpose(1, 2).contiguous(), attn_weights
 
 
 @torch.compiler.disable
+def _attend_from_host(
+    q: Tensor, k: Tensor, v: Tensor, layer: LayerContext, call: _Call
+) -> tuple[Tensor, Tensor | None]:
+    metadata, layers = cast(HostMetadata, call.metadata), getattr(call.cache, "layers", ())
+    rotated: RotatedKeys = {}
+    if layer.index < len(layers) and isinstance(layers[layer.index], StreamingLayer):
+        rotated = rotated_keys.for_streaming_cache(call.cached, k, v, layer, metadata)
+    elif call.cache is not None and not (torch.is_grad_enabled() or call.cache.offloading):
+        rotated = rotated_keys.for_whole_cache(call.cached, k, layer, metadata)
+    elif call.cache is not None:
+        call.cached.rotated.pop(layer.index, None)
+    inputs = q, k, v, layer, metadata, rotated
+    return attend(*inputs), attention_weights(*inputs) if call.output_attentions else None
+
+
 def _padding_mask(
     *, batch_size: int, q_length: int, mask_function: Any, attention_mask: Any = None, **kwargs: Any
 ) -> Any:
-    """Keep the 2-D mask as it is, so that nothing of length x length is built."""
+    """Keep the mask 2-D, so that nothing of length x length is built."""
     if q_length > 1:
-        device = kwargs.get("device", "cpu")
-        slots = torch.arange(q_length - 1, device=device)[None] + kwargs.get("q_offset", 0)
-        rows = torch.arange(batch_size, device=device)[:, None]
-        if mask_function(rows, 0, slots, slots + 1).any():
-            raise InputError(
-                "This input has tokens that see later ones, as images do. Only the static "
-                "methods, such as yarn, take it."
-            )
+        _check_causal(batch_size, q_length, mask_function, kwargs)
+    elif (
+        attention_mask is not None and (spare := kwargs["kv_length"] - attention_mask.shape[1]) > 0
+    ):
+        # Under a static cache every decoding step then has the same shapes.
+        return functional.pad(attention_mask, (0, spare))
     return attention_mask
 
 
-AttentionInterface.register(NAME, _attend)
+@torch.compiler.disable
+def _check_causal(batch: int, queries: int, mask_function: Any, kwargs: dict[str, Any]) -> None:
+    device = kwargs.get("device", "cpu")
+    slots = torch.arange(queries - 1, device=device)[None] + kwargs.get("q_offset", 0)
+    if mask_function(torch.arange(batch, device=device)[:, None], 0, slots, slots + 1).any():
+        raise InputError(
+            "This input has tokens that see later ones, as images do. Only the static methods, "
+            "such as yarn, take it."
+        )
+
+
+AttentionInterface.register(NAME, _attention_forward)
 AttentionMaskInterface.register(NAME, _padding_mask)

@@ -3,19 +3,18 @@
 import copy
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from hf_posenc.patching import parameters, routing, save_hooks, settings, stock_settings
-from hf_posenc.patching.generation import KeptCache
+from hf_posenc.patching.generation import KeptCache, override_generation
 from hf_posenc.patching.rotary import Rotary, put_modules
 from hf_posenc.patching.rotary_info import ROTARY, find_decoder, inspect_rotary, rotary_modules
 from hf_posenc.patching.self_check import SelfCheck
 from hf_posenc.patching.settings import Record
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.static import Static
-from hf_posenc.schemes.views import ByQuery
+from hf_posenc.schemes.regions import RegionScheme
 
 Model = TypeVar("Model", bound=nn.Module)
 _STATE = "_hf_posenc"
@@ -34,6 +33,7 @@ class State:
     implementation: str | None = None
     hooks: list[Any] = field(default_factory=list)
     saved_weights: nn.Module | None = None
+    router: routing.Router | None = None
 
     @property
     def stock_rotary(self) -> Any:
@@ -130,19 +130,20 @@ def _install(
         rotary = rotary.without_rotation()
     if not scheme.is_identity(rotary.rope):
         tables = rotary.tables
-        if isinstance(scheme, Static):
+        if scheme.is_static:
             tables[rotary.scaled_type] = stock_table or scheme.rope_table(rotary.rope)
         put_modules(
             decoder, {p: Rotary(rotary, tables, m) for p, m in state.stock_rotaries.items()}
         )
         state.hooks.append(KeptCache(model))
-        if isinstance(scheme, ByQuery):
-            hooks = routing.Router(decoder, scheme, rotary)
+        if not scheme.is_static:
+            hooks = state.router = routing.Router(decoder, cast(RegionScheme, scheme), rotary)
+            state.hooks += override_generation(model, hooks)
             state.hooks.append(decoder.register_forward_pre_hook(hooks.before, with_kwargs=True))
             state.hooks.append(decoder.register_forward_hook(hooks.after, with_kwargs=True))
             state.implementation = config._attn_implementation
             config._attn_implementation_internal = routing.NAME
-    if isinstance(scheme, ByQuery):
+    elif not scheme.is_static:
         warning = routing.LengthWarning(config, scheme.target_length)
         state.hooks.append(decoder.rotary_emb.register_forward_pre_hook(warning, with_kwargs=True))
     settings.write(config, written, state.record)
@@ -167,4 +168,4 @@ def _remove(decoder: Any, state: State) -> None:
         if not weight.is_meta and not hasattr(stock, "_hf_hook"):
             stock.to(weight.device)
     put_modules(decoder, state.stock_rotaries)
-    state.record = None
+    state.record = state.router = None

@@ -27,7 +27,6 @@ from hf_posenc.patching.settings import NEEDS_PLUGIN, Settings, quiet, read
 from hf_posenc.patching.window import ORIGINAL, read_window
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import Rope, RopeTable
-from hf_posenc.schemes.static import Static
 
 _PLAIN_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor"}
 _FREQUENCY_KEYS = {
@@ -91,7 +90,7 @@ def for_scheme(
             f"The layers of {type(decoder).__name__} rotate by different bases, and a patch "
             "extends one. Scale rope_parameters in the model's config instead."
         )
-    if isinstance(scheme, Static) and not (table := scheme.rope_table(rope)).start_tokens:
+    if scheme.is_static and not (table := scheme.rope_table(rope)).start_tokens:
         for parameters in _candidates(scheme, rope, table, own):
             if (loaded := _reloaded(config, candidate(parameters))) is None:
                 continue
@@ -119,7 +118,7 @@ def _kept(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _candidates(
-    scheme: Static, rope: Rope, table: RopeTable, own: dict[str, Any]
+    scheme: Scheme, rope: Rope, table: RopeTable, own: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Yield rope settings that may give ``table``, those that most runtimes read first."""
     base, kept = {"rope_theta": own["rope_theta"]}, _kept(own)

@@ -25,7 +25,7 @@ from hf_posenc.saving.sources import Source
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.longrope import LongRope
 from hf_posenc.schemes.rope import RopeTable
-from hf_posenc.schemes.static import Linear, Llama3, Static, Yarn
+from hf_posenc.schemes.static import Linear, Llama3, Yarn
 
 EXTRA_WEIGHT_FILES = (saved_files.EXTRA_WEIGHTS, "non_lora_trainables.bin")
 """Where LongLoRA's and LLaVA's scripts keep the base weights that they trained."""
@@ -153,7 +153,7 @@ def _scheme_of(theirs: Any, model: Any) -> Scheme | None:
     window = rope.get("original_max_position_embeddings") or base.window
     for method in (Linear, Yarn, Llama3):
         scheme, rotary = resolve(model, method(factor=factor, original_length=window))
-        if isinstance(scheme, Static) and _same(scheme.rope_table(rotary.rope), table):
+        if scheme.is_static and _same(scheme.rope_table(rotary.rope), table):
             return replace(scheme, origin=origin)
     return LongRope(
         max_length=max(found.rope.window, base.window),

@@ -25,8 +25,11 @@ class Sinusoidal(OnEmbeddings):
 
     Vaswani et al. 2017, arXiv:1706.03762. Dimensions 2i and 2i + 1 get the sine and cosine of
     ``p / 10000 ** (2i / width)``. The paper multiplies the embeddings by ``sqrt(width)``. Here they
-    keep their size, and the vector is multiplied by ``scale``, by default ``1 / sqrt(width)``,
-    or 1 in a family that multiplies them too.
+    keep their size, and the vector is made smaller instead.
+
+    Args:
+        scale: Multiplies the vector. By default ``1 / sqrt(width)``, or 1 in a family that
+            multiplies its embeddings.
     """
 
     name = "sinusoidal"
@@ -35,9 +38,9 @@ class Sinusoidal(OnEmbeddings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._clean("scale", checks.number)
+        self.check_option("scale", checks.number)
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs) -> Tensor:
         x, width = inputs.x, inputs.x.shape[-1]
         return x + (self.scale or inputs.size) * sinusoid(inputs.p, width).to(x)
 
@@ -52,10 +55,10 @@ class Learned(OnEmbeddings):
 
     name = "learned"
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         return {POSITIONS: shape.normal(self.target_length, shape.width)}
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs) -> Tensor:
         return inputs.x + rows_at(inputs.weights[POSITIONS], inputs.p).to(inputs.x)
 
 
@@ -69,13 +72,13 @@ class Multiplicative(OnEmbeddings):
 
     name = "multiplicative"
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs) -> Tensor:
         return inputs.x * sinusoid(inputs.p, inputs.x.shape[-1]).to(inputs.x)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComplexOrder(OnEmbeddings):
-    """Turns each embedding by frequencies that are trained for each word.
+    """Rotates each embedding by frequencies that are trained for each word.
 
     Wang et al. 2020, arXiv:1912.12333: a word at p is ``r * exp(i * (omega * p + theta))``. The
     paper's network is complex, and a decoder is real. So dimensions 2i and 2i + 1 of the embedding
@@ -85,10 +88,10 @@ class ComplexOrder(OnEmbeddings):
 
     name = "complex"
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         return {"detuning": shape.normal(shape.vocabulary, shape.width // 2, deviation=0)}
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs) -> Tensor:
         if inputs.ids is None:
             raise InputError(
                 "complex has frequencies for each word, so the decoder needs input_ids. It got "
@@ -97,12 +100,12 @@ class ComplexOrder(OnEmbeddings):
         x, table = inputs.x, inputs.weights["detuning"]
         detuning = torch.nn.functional.embedding(inputs.ids.to(table.device), table).to(x)
         pairs = detuning.shape[-1]
-        plain = (inputs.p.cpu()[..., None] * frequencies(x.shape[-1])[:pairs]).to(x)
+        plain = (inputs.p[..., None] * frequencies(x.shape[-1], inputs.p.device)[:pairs]).to(x)
         angles = plain + plain * detuning
         real, imaginary = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
         cos, sin = angles.cos(), angles.sin()
-        turned = torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1)
-        return torch.cat((turned.flatten(-2), x[..., 2 * pairs :]), -1)
+        rotated = torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1)
+        return torch.cat((rotated.flatten(-2), x[..., 2 * pairs :]), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,9 +115,12 @@ class Floater(OnEmbeddings):
     Liu et al. 2020, arXiv:2003.09229: ``dv/dt = h(t, v)`` from a trained ``v(0)``. Here positions
     are 0.1 apart in t, ``h = (W2 tanh(W1 v + b1 + t w) + b2) / 0.1``, and one Runge-Kutta step
     leads to the next; the authors' code has 0.01, ReLU and five steps. With ``recursion``,
-    ``v(p + 1) = W2 tanh(W1 v(p) + b1) + b2`` instead. Both start as turns at the sinusoidal
-    frequencies. The paper adds a vector in every layer; this one goes to the input alone, times
-    ``scale`` as in ``Sinusoidal``.
+    ``v(p + 1) = W2 tanh(W1 v(p) + b1) + b2`` instead. Both start as rotations at the sinusoidal
+    frequencies. The paper adds a vector in every layer; this one goes to the input alone.
+
+    Args:
+        recursion: Whether the recursion takes the place of the differential equation.
+        scale: Multiplies the vector, as in ``Sinusoidal``.
     """
 
     name = "floater"
@@ -124,10 +130,10 @@ class Floater(OnEmbeddings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._clean("recursion", checks.flag)
-        self._clean("scale", checks.number)
+        self.check_option("recursion", checks.flag)
+        self.check_option("scale", checks.number)
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         vectors = ("start", "b1", "b2") if self.recursion else ("start", "b1", "b2", "time")
         sizes = dict.fromkeys(vectors, 1) | {"w1": 2, "w2": 2}
         return {name: shape.normal(*[shape.width] * n, deviation=0) for name, n in sizes.items()}
@@ -135,14 +141,15 @@ class Floater(OnEmbeddings):
     def _network(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Add the first values to the parameters. Kept apart, a cast cannot round the speeds."""
         start = changes["start"]
-        speeds = frequencies(len(start))[: len(start) // 2]
-        even, turn = torch.arange(len(speeds)) * 2, torch.zeros_like(changes["w2"])
-        across = (speeds.sin() if self.recursion else speeds).to(turn)
-        turn[even, even + 1], turn[even + 1, even] = across, -across
+        speeds = frequencies(len(start), start.device)[: len(start) // 2]
+        even = torch.arange(len(speeds), device=start.device) * 2
+        rotation = torch.zeros_like(changes["w2"])
+        across = (speeds.sin() if self.recursion else speeds).to(rotation)
+        rotation[even, even + 1], rotation[even + 1, even] = across, -across
         if self.recursion:
-            turn[even, even] = turn[even + 1, even + 1] = speeds.cos().to(turn)
+            rotation[even, even] = rotation[even + 1, even + 1] = speeds.cos().to(rotation)
         first = sinusoid(torch.zeros(()), len(start)).to(start)
-        bases = {"start": first, "w1": torch.ones_like(start).diag(), "w2": turn}
+        bases = {"start": first, "w1": torch.ones_like(start).diag(), "w2": rotation}
         return {name: change + bases.get(name, 0) for name, change in changes.items()}
 
     def _next(self, w: Mapping[str, Tensor], v: Tensor, p: int) -> Tensor:
@@ -158,7 +165,7 @@ class Floater(OnEmbeddings):
         fourth = network(v + third, p + 1)
         return v.add((first + fourth).add(second + third, alpha=2), alpha=1 / 6)
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs) -> Tensor:
         x, memo = inputs.x, inputs.memo
         w = self._network({name: weight.to(x) for name, weight in inputs.weights.items()})
         learning = torch.is_grad_enabled() and any(weight.requires_grad for weight in w.values())

@@ -4,8 +4,8 @@ import warnings
 from dataclasses import dataclass
 
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.remapped import REMAPPED, SelfExtend
 from hf_posenc.schemes.rope import Rope
+from hf_posenc.schemes.self_extend import SelfExtend
 
 LARGEST_MEASURED_FACTOR = 8
 
@@ -19,7 +19,7 @@ class Auto(Scheme):
     """
 
     name = "auto"
-    kind = REMAPPED
+    kind = SelfExtend.kind
 
     def with_defaults(self, rope: Rope) -> Scheme:
         if self.scaling_factor > LARGEST_MEASURED_FACTOR:

@@ -1,23 +1,24 @@
 """By-position methods: each query picks a frequency table from its own position.
 
 Band k holds the positions from ``2**(k-1) * L`` up to ``2**k * L``, and scales by
-``s = min(2**k, factor)``. The last band goes on past the target. A query and all its keys turn by
+``s = min(2**k, factor)``. The last band goes on past the target. A query and all its keys rotate by
 the table of the query's band, so nothing depends on how long the input happens to be.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 
-from hf_posenc.schemes.longrope import LongRopeFactors
+from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.longrope import LongRope, LongRopeFactors
+from hf_posenc.schemes.regions import NO_END, AttentionRegion, RegionScheme, Rotation
 from hf_posenc.schemes.rope import Rope, RopeTable
-from hf_posenc.schemes.static import YarnRamp, ntk_divisors, yarn_magnitude
-from hf_posenc.schemes.views import NO_END, ByQuery, Rotation, View
+from hf_posenc.schemes.static import Yarn, YarnRamp, ntk_divisors, yarn_attention_factor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Banded(ByQuery):
+class Banded(RegionScheme):
     """A scheme with one table for each band."""
 
     kind = "by position"
@@ -28,15 +29,24 @@ class Banded(ByQuery):
     def _inside(self, rope: Rope) -> Rotation | None:
         return None
 
-    def _views(self, rope: Rope) -> list[View]:
+    def regions(self, rope: Rope, layer: int, kv_heads: int) -> list[AttentionRegion]:
         inside = self._inside(rope)
-        views = [View(stop=rope.window, query=inside, key=inside)]
+        regions = [AttentionRegion(stop=rope.window, query=inside, key=inside)]
         last = math.ceil(math.log2(self.scaling_factor))
         for k in range(1, last + 1):
-            turn = Rotation(self._band_table(rope, min(2**k, self.scaling_factor)))
-            stop = rope.window * 2**k if k < last else NO_END
-            views.append(View(start=rope.window * 2 ** (k - 1), stop=stop, query=turn, key=turn))
-        return views
+            band = Rotation(self._band_table(rope, min(2**k, self.scaling_factor)))
+            start, stop = rope.window * 2 ** (k - 1), rope.window * 2**k if k < last else NO_END
+            regions.append(AttentionRegion(start=start, stop=stop, query=band, key=band))
+        return regions
+
+    def nearest_static(self, rope: Rope) -> Scheme:
+        table = self._band_table(rope, self.scaling_factor)
+        return LongRope(
+            max_length=self.max_length,
+            original_length=self.original_length,
+            long_factor=(rope.table.inv_freq / table.inv_freq).tolist(),
+            attention_factor=1.0,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +67,21 @@ class DynamicNtk(Banded):
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicYarn(YarnRamp, Banded):
-    """YaRN that grows with the query's position, magnitude included."""
+    """YaRN that grows with the query's position, attention factor included.
+
+    Args:
+        beta_fast: Pairs that make more rotations in the window stay as they are.
+        beta_slow: Pairs that make fewer are divided by the band's scale.
+        truncate: Whether the ends of the blend are rounded to whole pairs.
+    """
 
     name = "dynamic-yarn"
 
     def _band_table(self, rope: Rope, scale: float) -> RopeTable:
-        return rope.scaled(self._divisors(rope, scale), yarn_magnitude(scale))
+        return rope.scaled(self._divisors(rope, scale), yarn_attention_factor(scale))
+
+    def nearest_static(self, rope: Rope) -> Scheme:
+        return Yarn(**{field.name: getattr(self, field.name) for field in fields(YarnRamp)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +89,15 @@ class DynamicLongRope(LongRopeFactors, Banded):
     """LongRoPE that grows with the query's position.
 
     With f the factor, a band's divisors are ``1 + (long_factor - 1) * (s - 1) / (f - 1)``, as in
-    the authors' code. The squared magnitude grows with ``ln s`` up to ``attention_factor ** 2``.
-    Inside the window the model is untouched, unless ``short_factor`` is given; that comes with
-    ``short_attention_factor``, by default 1.
+    the authors' code. The square of the attention factor grows with ``ln s``.
+
+    Args:
+        factors: A file from ``search``, which also carries the target.
+        long_factor: Instead of a file, the last band's divisor for each pair.
+        attention_factor: The last band's. By default ``sqrt(1 + ln f / ln L)``.
+        start_tokens: How many first positions stay unscaled.
+        short_factor: Divisors inside the window. Without them the model is untouched there.
+        short_attention_factor: The attention factor that goes with them, by default 1.
     """
 
     name = "dynamic-longrope"

@@ -1,24 +1,33 @@
 """What all schemes share: a target, a window, and a step that fills in the defaults."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.lengths import parse_length
-from hf_posenc.schemes.rope import Rope
+from hf_posenc.schemes.rope import Rope, RopeTable
 
-SCHEMES: dict[str, type["Scheme"]] = {}
+NAMED_SUBCLASSES: list[type["Scheme"]] = []
+"""Every class that sets ``name``, in the order of their definitions."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     """A way to encode positions, with its settings.
 
-    Give ``max_length``, the target in tokens, or ``factor``, the target over the window.
-    ``original_length`` overrides the window, which is the config's ``max_position_embeddings``.
-    ``origin`` is set by ``describe``, and says in words where the values came from.
+    For a scheme of your own, subclass ``StaticScheme`` or ``RegionScheme``.
+
+    Args:
+        factor: The target length over the window. Give this or ``max_length``.
+        max_length: The target length in tokens.
+        original_length: The window, if it is not the config's ``max_position_embeddings``.
+        origin: Where the values came from, in words. ``patch`` sets it.
+
+    Raises:
+        ValueError: If an option has a value that the method cannot take.
     """
 
     name: ClassVar[str]
@@ -26,6 +35,8 @@ class Scheme:
     is_static: ClassVar[bool] = False
     replaces_rope: ClassVar[bool] = False
     keeps_rope: ClassVar[bool] = True
+    changes_embeddings: ClassVar[bool] = False
+    changes_scores: ClassVar[bool] = False
 
     factor: float | None = None
     max_length: int | None = None
@@ -34,15 +45,15 @@ class Scheme:
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            SCHEMES.setdefault(cls.name, cls)
+            NAMED_SUBCLASSES.append(cls)
 
     def __post_init__(self) -> None:
-        self._clean("factor", checks.number, at_least=1)
-        self._clean("max_length", parse_length)
-        self._clean("original_length", parse_length)
+        self.check_option("factor", checks.number, at_least=1)
+        self.check_option("max_length", parse_length)
+        self.check_option("original_length", parse_length)
 
-    def _clean(self, name: str, check: Any, **bounds: Any) -> None:
-        """Check a field and store its clean form. None passes where it is the default."""
+    def check_option(self, name: str, check: Callable[..., Any], **bounds: Any) -> None:
+        """Replace a field with ``check(value, name, **bounds)``. A default of None is let be."""
         value = getattr(self, name)
         if value is not None or getattr(type(self), name) is not None:
             object.__setattr__(self, name, check(value, name, **bounds))
@@ -77,29 +88,51 @@ class Scheme:
             origin=self.origin or f"window from {source}",
         )
         if rope.prescaled and not self.origin:
-            sized = sized._noting("on top of the checkpoint's own scaling")
+            sized = sized.with_note("on top of the checkpoint's own scaling")
         return sized.with_defaults(dataclasses.replace(rope, window=window))
 
     def with_defaults(self, rope: Rope) -> "Scheme":
         """Fill in and check the settings that depend on the model. The target is known by now."""
         return self
 
-    def _noting(self, note: str, **changes: Any) -> Self:
+    def with_note(self, note: str, **changes: Any) -> Self:
+        """Return a copy with changed fields, and with ``note`` added to its ``origin``."""
         return dataclasses.replace(self, origin=f"{self.origin}; {note}", **changes)
 
+    def rope_table(self, rope: Rope) -> RopeTable:
+        """Return the frequencies of the model's rotary module. Only static schemes change them."""
+        return rope.table
+
+    def rope_parameters(self, rope: Rope) -> dict[str, Any] | None:
+        """Return the ``rope_parameters`` under which transformers has this method, if any."""
+        return None
+
+    def nearest_static(self, rope: Rope) -> "Scheme | None":
+        """Return the static scheme that has this one's frequencies at the target, if any."""
+        return None
+
     def is_identity(self, rope: Rope) -> bool:
+        """Return whether the resolved scheme leaves the model as it is."""
         return self.scaling_factor == 1
 
     @property
+    def needs_probe(self) -> bool:
+        """Whether ``patch`` must first find the model's retrieval heads."""
+        return False
+
+    @property
     def has_target(self) -> bool:
+        """Whether a length or a factor was given."""
         return bool(self.factor or self.max_length)
 
     @property
     def scaling_factor(self) -> float:
+        """The ``factor`` of a resolved scheme."""
         assert self.factor is not None, "the scheme is not resolved"
         return self.factor
 
     @property
     def target_length(self) -> int:
+        """The ``max_length`` of a resolved scheme."""
         assert self.max_length is not None, "the scheme is not resolved"
         return self.max_length

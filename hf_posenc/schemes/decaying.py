@@ -10,11 +10,11 @@ from hf_posenc.schemes.encoding import Block, OnScores
 from hf_posenc.schemes.rope import spread
 
 
-def slopes(heads: int) -> Tensor:
+def slopes(heads: int, device: torch.device) -> Tensor:
     """Return ``2 ** (-8h / n)`` for h up to a power of two n. More heads fall between those."""
     n = 1 << heads.bit_length() - 1
-    steps = [*range(2, 2 * n + 1, 2), *range(1, 2 * (heads - n), 2)]
-    return torch.tensor([2 ** (-4 * step / n) for step in steps], dtype=torch.float32)
+    head = torch.arange(heads, device=device)
+    return (-4 * torch.where(head < n, 2 * head + 2, 2 * (head - n) + 1).float() / n).exp2()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,8 @@ class Alibi(OnScores):
 
     name = "alibi"
 
-    def _scores(self, block: Block) -> Tensor:
-        steep = slopes(block.q.shape[1]).to(block.q.device)[:, None, None]
+    def scores(self, block: Block) -> Tensor:
+        steep = slopes(block.q.shape[1], block.q.device)[:, None, None]
         return block.content().addcmul(steep, block.distances.float(), value=-1)
 
 
@@ -39,6 +39,9 @@ class Xpos(OnScores):
     Sun et al. 2023, arXiv:2212.10554, which is causal as it stands. Pair i of d/2 counts
     ``zeta ** ((p - j) / scale_base)``, with ``zeta = (2i / d + 0.4) / 1.4``. The rotation is the
     model's own, and a layer that has none is left alone.
+
+    Args:
+        scale_base: The distance at which pair i has faded to its ``zeta``.
     """
 
     name = "xpos"
@@ -48,21 +51,23 @@ class Xpos(OnScores):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._clean("scale_base", checks.number)
+        self.check_option("scale_base", checks.number)
 
-    def _scores(self, block: Block) -> Tensor:
+    def scores(self, block: Block) -> Tensor:
         if block.rotated is None:
             return block.content()
         # Powers count from the block's last position, and a block that spans far is halved.
         # So none of them overflows, at any length.
         last = block.p.amax(1, keepdim=True)
-        if (last - block.p).max() > 2 * self.scale_base:
+        if block.p.shape[1] > 1 and (last - block.p).max() > 2 * self.scale_base:
             half = block.p.shape[1] // 2
             halves = (block.rows(slice(half)), block.rows(slice(half, None)))
-            return torch.cat([self._scores(part) for part in halves], 2)
-        width, pairing = block.rotated
-        zeta = spread((torch.arange(0, width, 2).to(block.q) / width + 0.4) / 1.4, pairing)
-        logs = torch.nn.functional.pad(zeta.log(), (0, block.q.shape[-1] - width))
+            return torch.cat([self.scores(part) for part in halves], 2)
+        offset, width, pairing = block.rotated
+        zeta = spread(
+            (torch.arange(0, width, 2, device=block.q.device) / width + 0.4) / 1.4, pairing
+        )
+        logs = torch.nn.functional.pad(zeta.log(), (offset, block.q.shape[-1] - width - offset))
 
         def faded(x: Tensor, distances: Tensor) -> Tensor:
             return x * (distances.to(x)[:, None, :, None] / self.scale_base * logs).exp()

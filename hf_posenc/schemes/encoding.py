@@ -6,16 +6,14 @@ parameters of its own. A query is at position p, and a key at j.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_posenc.errors import InputError
 from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.regions import AttentionRegion, RegionScheme
 from hf_posenc.schemes.rope import Pairing, Rope
-from hf_posenc.schemes.views import ByQuery, View
 
 IN_PLACE = "in place of RoPE, so they need training"
 POSITIONS = "positions"
@@ -62,6 +60,7 @@ class Block:
     """Some queries ``[B, H, T, D]`` at ``p``, ``[B, T]``, against keys ``[B, H, S, D]`` at ``j``.
 
     Pairs that may not attend are masked afterwards. They must only be finite.
+    ``rotated`` holds the first rotated dimension, their number and their pairing.
     """
 
     q: Tensor
@@ -71,14 +70,13 @@ class Block:
     scale: float
     softcap: float | None
     layer: int
-    rotated: tuple[int, Pairing] | None
+    rotated: tuple[int, int, Pairing] | None
     weights: Mapping[str, Tensor]
 
-    @cached_property
+    @property
     def distances(self) -> Tensor:
         """``p - j``, as ``[B, 1, T, S]``."""
-        p, j = self.p.to(self.q.device), self.j.to(self.q.device)
-        return (p[:, None, :, None] - j[:, None, None]).clamp(min=0)
+        return (self.p[:, None, :, None] - self.j[:, None, None]).clamp(min=0)
 
     def weight(self, name: str) -> Tensor:
         """Return this layer's own parameter, or else the one that all layers share."""
@@ -94,7 +92,7 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoding(ByQuery):
+class Encoding(RegionScheme):
     """A scheme that takes RoPE out of every layer, unless it ``keeps_rope``."""
 
     kind = IN_PLACE
@@ -103,15 +101,15 @@ class Encoding(ByQuery):
 
     def with_defaults(self, rope: Rope) -> Scheme:
         note = "in place of RoPE, so the model must be trained with it"
-        return self if note in self.origin else self._noting(note)
+        return self if note in self.origin else self.with_note(note)
 
     def is_identity(self, rope: Rope) -> bool:
         return False
 
-    def _views(self, rope: Rope) -> list[View]:
-        return [View()]
+    def regions(self, rope: Rope, layer: int, kv_heads: int) -> list[AttentionRegion]:
+        return [AttentionRegion()]
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         """Return the first values of the encoding's own parameters."""
         return {}
 
@@ -120,7 +118,10 @@ class Encoding(ByQuery):
 class OnEmbeddings(Encoding):
     """An encoding that changes the embeddings, before the first layer."""
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    changes_embeddings = True
+
+    def embed(self, inputs: Inputs) -> Tensor:
+        """Return the embeddings that the first layer gets, ``[B, T, width]``."""
         raise NotImplementedError
 
 
@@ -128,11 +129,13 @@ class OnEmbeddings(Encoding):
 class OnScores(Encoding):
     """An encoding that changes attention in each layer."""
 
-    def _scores(self, block: Block) -> Tensor:
+    changes_scores = True
+
+    def scores(self, block: Block) -> Tensor:
         """Return what goes into the softmax, ``[B, H, T, S]``."""
         raise NotImplementedError
 
-    def _values(self, block: Block, shares: Tensor) -> Tensor | float:
+    def added_output(self, block: Block, attn_weights: Tensor) -> Tensor | float:
         """Return what is added to the output, ``[B, H, T, D]``, given the softmax."""
         return 0.0
 
@@ -147,22 +150,18 @@ class Nope(Encoding):
     name = "nope"
 
 
-def frequencies(width: int) -> Tensor:
-    """Return ``10000 ** (-2i / width)`` for each pair i, in float64."""
-    return BASE ** (-torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
+def frequencies(width: int, device: torch.device) -> Tensor:
+    """Return ``10000 ** (-2i / width)`` for each pair i, in float64 if the device has it."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    return BASE ** (-torch.arange(0, width, 2, dtype=dtype, device=device) / width)
 
 
 def sinusoid(positions: Tensor, width: int) -> Tensor:
     """Map positions ``[...]`` to ``[..., width]``, with a sine at 2i and its cosine at 2i + 1."""
-    angles = positions.cpu()[..., None] * frequencies(width)
+    angles = positions[..., None] * frequencies(width, positions.device)
     return torch.stack((angles.sin(), angles.cos()), -1).flatten(-2)[..., :width].float()
 
 
 def rows_at(table: Tensor, positions: Tensor) -> Tensor:
     """Look positions up in a table that has a row for each."""
-    if (needed := int(positions.max()) + 1) > len(table):
-        raise InputError(
-            f"The input has reached {needed} tokens, and the table of positions holds "
-            f"{len(table)}. Patch the model with the same method and a larger max_length."
-        )
     return torch.nn.functional.embedding(positions.to(table.device), table)

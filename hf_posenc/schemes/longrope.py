@@ -14,7 +14,7 @@ from hf_posenc.errors import InputError
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.factor_file import holds_lengths, longrope_magnitude, read_factors
 from hf_posenc.schemes.rope import Rope, RopeTable
-from hf_posenc.schemes.static import Static, yarn_ramp
+from hf_posenc.schemes.static import StaticScheme, yarn_ramp
 
 
 def divisor_list(values: Any, name: str) -> tuple[float, ...]:
@@ -38,11 +38,11 @@ class LongRopeFactors(Scheme):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._clean("long_factor", divisor_list)
-        self._clean("short_factor", divisor_list)
-        self._clean("attention_factor", checks.number)
-        self._clean("short_attention_factor", checks.number)
-        self._clean("start_tokens", checks.whole, at_least=0)
+        self.check_option("long_factor", divisor_list)
+        self.check_option("short_factor", divisor_list)
+        self.check_option("attention_factor", checks.number)
+        self.check_option("short_attention_factor", checks.number)
+        self.check_option("start_tokens", checks.whole, at_least=0)
         if self.factors is not None and not isinstance(self.factors, str):
             if not hasattr(self.factors, "__fspath__"):
                 raise InputError("factors is the path of a file. Give a list as long_factor.")
@@ -73,8 +73,8 @@ class LongRopeFactors(Scheme):
                     f"{option} has {len(values)} entries, and this model has "
                     f"{rope.width // 2} rotary pairs"
                 )
-        magnitude = self.attention_factor or longrope_magnitude(self.scaling_factor, rope.window)
-        scheme = replace(self, attention_factor=magnitude, start_tokens=self.start_tokens or 0)
+        usual = self.attention_factor or longrope_magnitude(self.scaling_factor, rope.window)
+        scheme = replace(self, attention_factor=usual, start_tokens=self.start_tokens or 0)
         if self.long_factor is not None:
             return scheme
         if self.scaling_factor > 1:
@@ -84,7 +84,15 @@ class LongRopeFactors(Scheme):
                 stacklevel=2,
             )
         start = 1 + (1 - yarn_ramp(rope)) * (self.scaling_factor - 1)
-        return scheme._noting("factors not searched", long_factor=start.tolist())
+        return scheme.with_note("factors not searched", long_factor=start.tolist())
+
+    def nearest_static(self, rope: Rope) -> Scheme:
+        return LongRope(
+            max_length=self.max_length,
+            original_length=self.original_length,
+            long_factor=self.long_factor,
+            attention_factor=self.attention_factor,
+        )
 
     @property
     def has_target(self) -> bool:
@@ -96,12 +104,16 @@ class LongRopeFactors(Scheme):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LongRope(LongRopeFactors, Static):
+class LongRope(LongRopeFactors, StaticScheme):
     """LongRoPE: a searched divisor for each pair, used at every position.
 
-    Give ``long_factor``, or ``factors``, a file that also carries the target. ``attention_factor``
-    defaults to ``sqrt(1 + ln s / ln L)``. The first ``start_tokens`` positions stay unscaled.
-    Short factors are kept for ``dynamic-longrope``, and have no effect here.
+    Args:
+        factors: A file from ``search``, which also carries the target.
+        long_factor: Instead of a file, a divisor for each pair.
+        attention_factor: Multiplies cos and sin. By default ``sqrt(1 + ln s / ln L)``.
+        start_tokens: How many first positions stay unscaled.
+        short_factor: Kept for ``dynamic-longrope``. It has no effect here.
+        short_attention_factor: Likewise.
     """
 
     name = "longrope"

@@ -31,7 +31,7 @@ class Bounded(OnScores):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._clean("max_distance", parse_length)
+        self.check_option("max_distance", parse_length)
 
     def with_defaults(self, rope: Rope) -> Scheme:
         reach = self.max_distance or max(rope.window // 4, self._least_reach)
@@ -58,21 +58,24 @@ class Shaw(Bounded):
 
     Shaw et al. 2018, arXiv:1803.02155. With ``n = min(p - j, max_distance)``, the key is
     ``k + keys[n]`` and the value ``v + values[n]``. Each layer has its tables, for all its heads.
+
+    Args:
+        max_distance: The distance at which they are clipped, by default a quarter of the window.
     """
 
     name = "shaw"
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         size = self._reach + 1, shape.head_dim
         return shape.per_layer("keys", *size) | shape.per_layer("values", *size)
 
-    def _scores(self, block: Block) -> Tensor:
+    def scores(self, block: Block) -> Tensor:
         products = (block.q * block.scale) @ block.weight("keys").T
         return block.content() + products.gather(-1, self._clipped(block, self._reach))
 
-    def _values(self, block: Block, shares: Tensor) -> Tensor:
-        totals = shares.new_zeros(*shares.shape[:3], self._reach + 1)
-        totals = totals.scatter_add(-1, self._clipped(block, self._reach), shares)
+    def added_output(self, block: Block, attn_weights: Tensor) -> Tensor:
+        totals = attn_weights.new_zeros(*attn_weights.shape[:3], self._reach + 1)
+        totals = totals.scatter_add(-1, self._clipped(block, self._reach), attn_weights)
         return totals @ block.weight("values")
 
 
@@ -87,20 +90,20 @@ class TransformerXl(OnScores):
 
     name = "transformer-xl"
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         heads = shape.heads, shape.head_dim
         biases = {name: shape.normal(*heads) for name in ("u", "v")}
         return biases | shape.per_layer("keys", *heads, shape.width // 2 * 2)
 
-    def _scores(self, block: Block) -> Tensor:
+    def scores(self, block: Block) -> Tensor:
         q, projection = block.q, block.weight("keys")
         wanted = ((q + block.weight("v")[:, None]) * block.scale) @ projection
         at_p, at_j = (sinusoid(x, projection.shape[-1]).to(q)[:, None] for x in (block.p, block.j))
         # The sine and cosine of a difference are sums of products, so no R(p - j) is ever built.
         of_sin, of_cos = wanted[..., 0::2], wanted[..., 1::2]
         sin, cos = at_p[..., 0::2], at_p[..., 1::2]
-        turned = torch.stack((of_cos * sin - of_sin * cos, of_sin * sin + of_cos * cos), -1)
-        position = torch.einsum("bhtw,bsw->bhts", turned.flatten(-2), at_j[:, 0])
+        rotated = torch.stack((of_cos * sin - of_sin * cos, of_sin * sin + of_cos * cos), -1)
+        position = torch.einsum("bhtw,bsw->bhts", rotated.flatten(-2), at_j[:, 0])
         return replace(block, q=q + block.weight("u")[:, None]).content() + position
 
 
@@ -111,6 +114,10 @@ class T5(Bounded):
     Raffel et al. 2020, arXiv:1910.10683, with the buckets of its decoder. Half of the ``buckets``
     hold one distance each, and the others widen logarithmically up to ``max_distance``. All layers
     share the table. T5 does not scale its scores; here the model's own scale stays.
+
+    Args:
+        buckets: How many buckets there are.
+        max_distance: Where the last one begins, by default a quarter of the window.
     """
 
     name = "t5"
@@ -119,13 +126,13 @@ class T5(Bounded):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._clean("buckets", checks.whole, at_least=2, at_most=_MOST_BUCKETS)
+        self.check_option("buckets", checks.whole, at_least=2, at_most=_MOST_BUCKETS)
 
     @property
     def _least_reach(self) -> int:
         return self.buckets // 2 + 1
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         return {"bias": shape.normal(shape.heads, self.buckets, deviation=0.2)}
 
     def _bucket(self, distances: Tensor) -> Tensor:
@@ -138,7 +145,7 @@ class T5(Bounded):
         table = block.weight("bias")[None, :, None].expand(*block.q.shape[:3], -1)
         return table.gather(-1, self._bucket(block.distances).expand(*block.q.shape[:3], -1))
 
-    def _scores(self, block: Block) -> Tensor:
+    def scores(self, block: Block) -> Tensor:
         return block.content() + self._bias(block)
 
 
@@ -150,20 +157,24 @@ class Tupe(T5):
     with P under a layer norm, here without gain or bias, and all of it shared by the layers. The
     first token stands in for [CLS]: as a key, it gets one trained number in place of both position
     terms. As a query it sees only itself, and needs none. The table extends as in ``Learned``.
+
+    Args:
+        buckets: As in ``T5``.
+        max_distance: As in ``T5``.
     """
 
     name = "tupe"
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         size = shape.heads, shape.head_dim, shape.width
-        return super()._parameters(shape) | {
+        return super().initial_parameters(shape) | {
             POSITIONS: shape.normal(self.target_length, shape.width),
             "queries": shape.normal(*size),
             "keys": shape.normal(*size),
             "first": shape.normal(shape.heads),
         }
 
-    def _scores(self, block: Block) -> Tensor:
+    def scores(self, block: Block) -> Tensor:
         table, scale = block.weights[POSITIONS], block.scale / math.sqrt(2)
         at_p, at_j = (
             functional.layer_norm(rows_at(table, x).to(block.q), table.shape[1:])
@@ -185,16 +196,19 @@ class Deberta(Bounded):
     decoder uses the upper half in one term and the lower half in the other; the authors' code has
     ``m + n`` in both. The layers share P, and each has its Wq and Wk. The absolute positions of the
     paper's last layers are left out.
+
+    Args:
+        max_distance: m, by default a quarter of the window.
     """
 
     name = "deberta"
 
-    def _parameters(self, shape: Shape) -> dict[str, Tensor]:
+    def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         size = shape.heads, shape.head_dim, shape.width
         table = {"distances": shape.normal(2 * self._reach, shape.width, deviation=1)}
         return table | shape.per_layer("queries", *size) | shape.per_layer("keys", *size)
 
-    def _scores(self, block: Block) -> Tensor:
+    def scores(self, block: Block) -> Tensor:
         scale, count = block.scale / math.sqrt(3), block.k.shape[2]
         spans = (slice(at, at + _KEYS_AT_ONCE) for at in range(0, count, _KEYS_AT_ONCE))
         terms = [self._terms(replace(block, k=block.k[:, :, s], j=block.j[:, s])) for s in spans]
@@ -204,8 +218,10 @@ class Deberta(Bounded):
         """Project only the rows of P that these few keys need, so that memory stays linear."""
         table, reach = block.weight("distances"), self._reach
         forth, back = self._clipped(block, reach - 1), self._clipped(block, reach)
-        least, most = (min(int(end), reach) for end in block.distances.aminmax())
-        least = min(least, reach - 1)
+        least, most = 0, reach
+        if not torch.compiler.is_compiling():
+            least, most = (min(int(end), reach) for end in block.distances.aminmax())
+            least = min(least, reach - 1)
         keys = block.weight("keys") @ table[reach + least : reach + most + 1].T
         queries = block.weight("queries") @ table[reach - most : reach - least + 1].flip(0).T
         to_position = (block.q @ keys).gather(-1, forth - least)

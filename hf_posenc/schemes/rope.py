@@ -1,14 +1,14 @@
 """A model's own rotary embedding, and the frequency tables derived from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 Pairing = Literal["half", "interleaved"]
-"""Which dimensions turn together: ``i`` with ``i + d/2``, or ``2i`` with ``2i + 1``."""
+"""Which dimensions rotate together: ``i`` with ``i + d/2``, or ``2i`` with ``2i + 1``."""
 
 
 def spread(values: Tensor, pairing: Pairing) -> Tensor:
@@ -20,15 +20,24 @@ def spread(values: Tensor, pairing: Pairing) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class RopeTable:
-    """Angles per position for each pair, ``[d/2]`` in fp32, and a magnitude on cos and sin.
+    """The frequencies of a rotary embedding.
 
-    Positions below ``start_tokens`` turn at ``start_inv_freq`` instead.
+    Args:
+        inv_freq: The angle per position of each pair, ``[d/2]`` in fp32.
+        attention_factor: Multiplies cos and sin.
+        start_tokens: Positions below this rotate at ``start_inv_freq`` instead, as in LongRoPE.
+        start_inv_freq: Their frequencies.
     """
 
     inv_freq: Tensor
     attention_factor: float = 1.0
     start_tokens: int = 0
     start_inv_freq: Tensor | None = None
+
+    def to(self, device: torch.device) -> "RopeTable":
+        """Return the table with its tensors on a device."""
+        start = None if self.start_inv_freq is None else self.start_inv_freq.to(device)
+        return replace(self, inv_freq=self.inv_freq.to(device), start_inv_freq=start)
 
     def angles(self, positions: Tensor) -> Tensor:
         """Map positions ``[...]`` to angles ``[..., d/2]``, with the arithmetic of transformers."""
@@ -44,7 +53,11 @@ class RopeTable:
 class Rope:
     """What a scheme extends: the checkpoint's table, its base, and the window it was trained on.
 
-    ``prescaled`` says that the table is not the plain ``base ** (-2i/d)``, as in Llama 3.1.
+    Args:
+        table: The checkpoint's own frequencies.
+        base: Its ``rope_theta``.
+        window: The length that it was trained on.
+        prescaled: Whether the frequencies are not the plain ``base ** (-2i/d)``, as in Llama 3.1.
     """
 
     table: RopeTable
@@ -63,7 +76,7 @@ class Rope:
         return torch.arange(self.width // 2, dtype=torch.float64, device="cpu")
 
     @property
-    def turns(self) -> Tensor:
+    def rotations(self) -> Tensor:
         """How often each pair goes round inside the window."""
         return self.table.inv_freq.double() * self.window / math.tau
 
@@ -74,11 +87,11 @@ class Rope:
             return torch.ones_like(self.pairs)
         return self.base ** (-2 * self.pairs / self.width) / self.table.inv_freq.double()
 
-    def pair_making(self, turns: float) -> float:
-        """Return the fractional index of the pair that makes ``turns`` turns in the window."""
+    def pair_making(self, rotations: float) -> float:
+        """Return the fractional index of the pair that makes so many rotations in the window."""
         per_log = self.width / (2 * math.log(self.base))
-        plain = per_log * math.log(self.window / (math.tau * turns))
-        # A pair that the checkpoint slowed down turns like a later pair of the plain table.
+        plain = per_log * math.log(self.window / (math.tau * rotations))
+        # A pair that the checkpoint slowed down rotates like a later pair of the plain table.
         acts_as = self.pairs + per_log * self.own_divisors.log()
         right = int((acts_as <= plain).sum())
         if not self.prescaled or right in (0, len(acts_as)):
@@ -87,12 +100,14 @@ class Rope:
         low, high = acts_as[right - 1 : right + 1].tolist()
         return float(right - 1 + (plain - low) / (high - low))
 
-    def scaled(self, divisors: Tensor, magnitude: float = 1.0, start_tokens: int = 0) -> RopeTable:
-        """Return the table with each frequency divided, and the magnitude multiplied."""
+    def scaled(
+        self, divisors: Tensor, attention_factor: float = 1.0, start_tokens: int = 0
+    ) -> RopeTable:
+        """Return the table with each frequency divided, and the attention factor multiplied."""
         own = self.table
         return RopeTable(
             (own.inv_freq.double() / divisors).float(),
-            own.attention_factor * magnitude,
+            own.attention_factor * attention_factor,
             start_tokens,
             own.inv_freq if start_tokens else None,
         )

@@ -1,4 +1,4 @@
-"""Static methods: a divisor for each frequency pair, and a magnitude on cos and sin.
+"""Static methods: a divisor for each frequency pair, and an attention factor on cos and sin.
 
 With s the factor, L the window, d the rotary width and i the pair index. Divisors are ``[d/2]``.
 """
@@ -18,18 +18,19 @@ from hf_posenc.schemes.rope import Rope, RopeTable
 
 
 @dataclass(frozen=True, kw_only=True)
-class Static(Scheme):
-    """A scheme that changes the rotary table alone."""
+class StaticScheme(Scheme):
+    """The base class of schemes that change the rotary frequencies alone.
+
+    A subclass is a frozen dataclass that sets ``name`` and defines ``rope_table``. It works with
+    every attention back end, and can be exported.
+    """
 
     kind = "static frequencies"
     is_static = True
 
     def rope_table(self, rope: Rope) -> RopeTable:
+        """Return the new frequencies, most easily through ``rope.scaled``."""
         raise NotImplementedError
-
-    def rope_parameters(self, rope: Rope) -> dict[str, Any] | None:
-        """Return the ``rope_parameters`` under which transformers has this method, if any."""
-        return None
 
     def is_identity(self, rope: Rope) -> bool:
         table = self.rope_table(rope)
@@ -48,7 +49,7 @@ def ntk_divisors(rope: Rope, scale: float) -> Tensor:
 
 
 def yarn_ramp(rope: Rope, fast: float = 32, slow: float = 1, truncate: bool = True) -> Tensor:
-    """The share of each pair that YaRN leaves unscaled: 1 up to ``fast`` turns, 0 from ``slow``."""
+    """The unscaled part of each pair in YaRN: 1 above ``fast`` rotations, 0 below ``slow``."""
     low, high = rope.pair_making(fast), rope.pair_making(slow)
     if truncate:
         low, high = math.floor(low), math.ceil(high)
@@ -56,15 +57,15 @@ def yarn_ramp(rope: Rope, fast: float = 32, slow: float = 1, truncate: bool = Tr
     return 1 - ((rope.pairs - low) / (high - low or 0.001)).clamp(0, 1)
 
 
-def yarn_magnitude(scale: float, slope: float = 1.0) -> float:
+def yarn_attention_factor(scale: float, slope: float = 1.0) -> float:
     """``1 + 0.1 ln s``."""
     return 1 + 0.1 * slope * math.log(scale)
 
 
 def check_ramp(scheme: Scheme, low: str, high: str) -> None:
-    """Check the two turn counts between which a method blends."""
-    scheme._clean(low, checks.number)
-    scheme._clean(high, checks.number)
+    """Check the two counts of rotations between which a method blends."""
+    scheme.check_option(low, checks.number)
+    scheme.check_option(high, checks.number)
     if getattr(scheme, low) >= getattr(scheme, high):
         raise InputError(
             f"{low}={getattr(scheme, low):g} must be below {high}={getattr(scheme, high):g}"
@@ -72,7 +73,7 @@ def check_ramp(scheme: Scheme, low: str, high: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Static):
+class Linear(StaticScheme):
     """Position interpolation: every frequency is divided by the factor.
 
     Chen et al. 2023, arXiv:2306.15595.
@@ -88,7 +89,7 @@ class Linear(Static):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ntk(Static):
+class Ntk(StaticScheme):
     """NTK-aware scaling: a larger base, which slows the slow pairs most.
 
     The base becomes ``b * s ** (d / (d - 2))``. Only the last pair reaches s, so the usable length
@@ -106,8 +107,8 @@ class Ntk(Static):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ByTurns(Static):
-    """A blend that is linear in the number of turns a pair makes inside the window."""
+class _ByRotations(StaticScheme):
+    """A blend that is linear in the number of rotations a pair makes inside the window."""
 
     @property
     def _ramp(self) -> tuple[float, float]:
@@ -116,7 +117,7 @@ class _ByTurns(Static):
     def rope_table(self, rope: Rope) -> RopeTable:
         low, high = self._ramp
         return rope.scaled(
-            blend(((rope.turns - low) / (high - low)).clamp(0, 1), self.scaling_factor)
+            blend(((rope.rotations - low) / (high - low)).clamp(0, 1), self.scaling_factor)
         )
 
     def rope_parameters(self, rope: Rope) -> dict[str, Any]:
@@ -130,11 +131,14 @@ class _ByTurns(Static):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NtkByParts(_ByTurns):
+class NtkByParts(_ByRotations):
     """NTK-by-parts: slow pairs are interpolated, fast pairs kept, and those between blended.
 
-    Pairs with under ``alpha`` turns in the window are divided by s, and those with over ``beta``
-    stay. Section 3.2 of arXiv:2309.00071.
+    Section 3.2 of arXiv:2309.00071.
+
+    Args:
+        alpha: Pairs that make fewer rotations in the window are divided by the factor.
+        beta: Pairs that make more stay as they are.
     """
 
     name = "ntk-by-parts"
@@ -152,8 +156,13 @@ class NtkByParts(_ByTurns):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama3(_ByTurns):
-    """Llama 3.1's scaling: NTK-by-parts with a narrow blend, from 1 to 4 turns."""
+class Llama3(_ByRotations):
+    """Llama 3.1's scaling: NTK-by-parts with a narrow blend, from 1 to 4 rotations.
+
+    Args:
+        low_freq_factor: Pairs that make fewer rotations in the window are divided by the factor.
+        high_freq_factor: Pairs that make more stay as they are.
+    """
 
     name = "llama3"
 
@@ -180,20 +189,27 @@ class YarnRamp(Scheme):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_ramp(self, "beta_slow", "beta_fast")
-        self._clean("truncate", checks.flag)
+        self.check_option("truncate", checks.flag)
 
     def _divisors(self, rope: Rope, scale: float) -> Tensor:
         return blend(yarn_ramp(rope, self.beta_fast, self.beta_slow, self.truncate), scale)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Yarn(YarnRamp, Static):
+class Yarn(YarnRamp, StaticScheme):
     """YaRN: a by-parts blend, and sharper attention.
 
     Peng et al. 2023, arXiv:2309.00071. As in the authors' code and in transformers, the blend is
-    linear in the pair index, where the paper's is linear in turns. ``attention_factor`` multiplies
-    cos and sin, and defaults to ``1 + 0.1 ln s``. ``mscale`` and ``mscale_all_dim`` together set
-    it to ``(1 + 0.1 mscale ln s) / (1 + 0.1 mscale_all_dim ln s)``.
+    linear in the pair index, where the paper's is linear in the number of rotations.
+
+    Args:
+        beta_fast: Pairs that make more rotations in the window stay as they are.
+        beta_slow: Pairs that make fewer are divided by the factor s.
+        truncate: Whether the ends of the blend are rounded to whole pairs.
+        attention_factor: Multiplies cos and sin. By default ``1 + 0.1 ln s``.
+        mscale: With ``mscale_all_dim``, sets the attention factor to
+            ``(1 + 0.1 mscale ln s) / (1 + 0.1 mscale_all_dim ln s)``.
+        mscale_all_dim: See ``mscale``.
     """
 
     name = "yarn"
@@ -205,20 +221,20 @@ class Yarn(YarnRamp, Static):
     def __post_init__(self) -> None:
         super().__post_init__()
         for option in ("attention_factor", "mscale", "mscale_all_dim"):
-            self._clean(option, checks.number)
+            self.check_option(option, checks.number)
         if (self.mscale is None) != (self.mscale_all_dim is None):
             raise InputError("Give mscale and mscale_all_dim together; one alone has no effect")
 
     def with_defaults(self, rope: Rope) -> Scheme:
-        magnitude = yarn_magnitude(self.scaling_factor, self.mscale or 1)
-        magnitude /= yarn_magnitude(self.scaling_factor, self.mscale_all_dim or 0)
+        derived = yarn_attention_factor(self.scaling_factor, self.mscale or 1)
+        derived /= yarn_attention_factor(self.scaling_factor, self.mscale_all_dim or 0)
         given = self.attention_factor
-        if given and self.mscale and not math.isclose(given, magnitude):
+        if given and self.mscale and not math.isclose(given, derived):
             raise InputError(
                 f"attention_factor={given:g} disagrees with mscale and mscale_all_dim, "
-                f"which give {magnitude:g}"
+                f"which give {derived:g}"
             )
-        return dataclasses.replace(self, attention_factor=given or magnitude)
+        return dataclasses.replace(self, attention_factor=given or derived)
 
     def rope_table(self, rope: Rope) -> RopeTable:
         return rope.scaled(self._divisors(rope, self.scaling_factor), self.attention_factor or 1)
@@ -226,7 +242,7 @@ class Yarn(YarnRamp, Static):
     def rope_parameters(self, rope: Rope) -> dict[str, Any]:
         # Runtimes differ in which optional keys they read, so only those that matter are written.
         usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-        usual_values = usual | {"attention_factor": yarn_magnitude(self.scaling_factor)}
+        usual_values = usual | {"attention_factor": yarn_attention_factor(self.scaling_factor)}
         return {
             "rope_type": "yarn",
             "factor": self.scaling_factor,

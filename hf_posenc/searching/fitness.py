@@ -11,7 +11,8 @@ from torch import Tensor
 from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import UNSCORED, token_losses
 from hf_posenc.forward.tails import Prefix
-from hf_posenc.searching.candidates import Dial
+from hf_posenc.patching.trials import UseScheme
+from hf_posenc.searching.candidates import Candidate
 from hf_posenc.training.batches import plain_example, tail_ends
 from hf_posenc.training.documents import Tokens
 from hf_posenc.training.recall import with_recall
@@ -60,16 +61,16 @@ class Passage:
         answers = self.answers[span][self.targets[span] != UNSCORED].to(losses.device)
         return [part.sum() / max(len(part), 1) for part in (losses[~answers], losses[answers])]
 
-    def tails(self, model: Any, dial: Dial, current: Callable[[], Tensor]) -> Iterator[Loss]:
+    def tails(self, model: Any, use: UseScheme, current: Callable[[], Tensor]) -> Iterator[Loss]:
         """Yield the loss of each tail. What comes before it is read under ``current()``."""
         prefix, ids = Prefix(model), self.ids[None].to(model.device)
         for end in self.ends:
             span = slice(max(end - min(TAIL_LENGTH, len(self.ids) // 4), 0), end)
-            dial.set(current().detach())
+            use(Candidate(vector=current().detach()))
             prefix.fill(ids[:, : span.start])
 
             def loss(candidate: Tensor, start_tokens: int = 0, span: slice = span) -> Tensor:
-                dial.set(candidate, start_tokens)
+                use(Candidate(vector=candidate, start_tokens=start_tokens))
                 losses = prefix.losses(ids[:, : span.stop], self.targets[None, span].to(ids))
                 text, answers = self._parts(losses, span)
                 return (self.weights[0] * text + self.weights[1] * answers).cpu()

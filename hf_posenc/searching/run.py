@@ -13,11 +13,11 @@ from torch import Tensor
 
 from hf_posenc.errors import InputError
 from hf_posenc.patching.api import patched
+from hf_posenc.patching.trials import trying
 from hf_posenc.runs.devices import Processes
 from hf_posenc.runs.folder import RunFolder
 from hf_posenc.schemes.longrope import LongRope
 from hf_posenc.schemes.rope import Rope
-from hf_posenc.searching.candidates import Dial
 from hf_posenc.searching.fitness import Passage
 from hf_posenc.searching.strategies import Strategy
 from hf_posenc.training.documents import Tokens
@@ -92,13 +92,13 @@ class SearchRun:
         """
         saved = self._recall(stage.name) or {"round": 0, "history": [], "state": strategy.state}
         strategy.state, history = saved["state"], saved["history"]
-        seconds, dial = history[-1][0] if history else 0.0, Dial(self.rope)
+        seconds = history[-1][0] if history else 0.0
         started, rounds = time.monotonic() - seconds, itertools.count(saved["round"])
-        with patched(self.model, dial.scheme(self.target)):
+        with trying(self.model, self.rope.window, self.target) as router:
             while budget.spent(seconds, len(history)) < 1:
                 number = (done := next(rounds)) * self.processes.count + self.processes.rank
                 passage = self._passage(stage, number, strategy.tails)
-                tails = passage.tails(self.model, dial, strategy.best)
+                tails = passage.tails(self.model, router.use, strategy.best)
                 for loss in (tail for tail in tails for _ in range(strategy.steps_a_tail)):
                     rng = self._rng(stage.name, "step", len(history))
                     value = strategy.step(
@@ -118,10 +118,10 @@ class SearchRun:
     def start_tokens(self, stage: Stage, candidate: Tensor) -> int:
         """Return the paper's count of unscaled first positions that serves a candidate best."""
         if (found := self._recall("start_tokens")) is None:
-            counts, dial = [n for n in START_TOKENS if n < self.rope.window], Dial(self.rope)
-            with patched(self.model, dial.scheme(self.target)):
+            counts = [n for n in START_TOKENS if n < self.rope.window]
+            with trying(self.model, self.rope.window, self.target) as router:
                 passage = self._passage(stage, self.processes.rank, 1)
-                (loss,) = passage.tails(self.model, dial, lambda: candidate)
+                (loss,) = passage.tails(self.model, router.use, lambda: candidate)
                 losses = self._mean(torch.stack([loss(candidate, n) for n in counts]))
             self._note("start_tokens", found := counts[int(losses.argmin())])
         return int(found)
@@ -136,10 +136,8 @@ class SearchRun:
         while left := [name for name in entrants if name not in found]:
             own = []
             for name in left[self.processes.rank : self.processes.rank + 1]:
-                (*divisors, magnitude), start = entrants[name][0].tolist(), entrants[name][1]
-                scheme = static(
-                    long_factor=divisors, attention_factor=magnitude, start_tokens=start
-                )
+                (*divisors, gain), start = entrants[name][0].tolist(), entrants[name][1]
+                scheme = static(long_factor=divisors, attention_factor=gain, start_tokens=start)
                 with patched(self.model, scheme):
                     own.append((name, passage.whole(self.model)))
                 self.advance(f"{name} on held-out text")

@@ -9,8 +9,7 @@ from omegaconf import OmegaConf
 from hf_posenc.evaluation.reporting import tables
 from hf_posenc.runs import plots
 from hf_posenc.runs.folder import write_text
-from hf_posenc.schemes.base import SCHEMES
-from hf_posenc.schemes.static import Static
+from hf_posenc.schemes.registry import scheme_classes
 from hf_posenc.training.recipe import Recipe
 from hf_posenc.training.recipe_file import as_yaml
 
@@ -50,7 +49,7 @@ def write_card(recipe: Recipe, summary: dict[str, Any], folder: Path) -> None:
     adapter, data = recipe.weights.kind != "full", summary["data"]
     scheme = summary["scheme"]
     static = not scheme or (
-        issubclass(SCHEMES[scheme["method"]], Static) and not scheme.get("start_tokens")
+        scheme_classes()[scheme["method"]].is_static and not scheme.get("start_tokens")
     )
     header = {"library_name": "peft" if adapter else "transformers", "tags": ["hf_posenc"]}
     if not Path(recipe.model).expanduser().exists():

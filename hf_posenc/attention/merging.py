@@ -1,0 +1,170 @@
+"""One softmax over many tiles and regions, from the output and the logsumexp of each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_posenc.attention import fused
+from hf_posenc.attention.fused import NOTHING
+from hf_posenc.attention.tiles import ALL
+
+TileKernel = Callable[[Tensor, Tensor, Tensor, Any], tuple[Tensor, Tensor]]
+
+
+class RegionInputs(NamedTuple):
+    """A region's rotated queries, for its ``heads`` and ``rows``, with its keys and values.
+
+    The keys begin at ``first_slot``. ``temperature`` and ``penalty`` are ``[B, 1, rows]``.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    first_slot: Any
+    heads: slice
+    rows: slice
+    tiles: Sequence[Any]
+    temperature: Tensor | None
+    penalty: Tensor | None
+
+    def rows_of(self, tile: Any) -> slice:
+        """Return where a tile's queries are in ``q``."""
+        return slice(tile.rows.start - self.rows.start, tile.rows.stop - self.rows.start)
+
+    def of(self, tile: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a tile's queries, keys and values."""
+        q = self.q[tile.batch, :, self.rows_of(tile)]
+        return q, tile.take(self.k, self.first_slot), tile.take(self.v, self.first_slot)
+
+
+class OnlineSoftmax:
+    """Merges outputs ``[B, H, T, D]`` by their logsumexp. ``in_place`` allows no gradients."""
+
+    def __init__(self, shape: Sequence[int], like: Tensor, *, in_place: bool) -> None:
+        self._shape, self._like, self._in_place = tuple(shape), like, in_place
+        self._state: tuple[Tensor, Tensor] | None = None
+
+    def add(self, index: tuple[slice, ...], out: Tensor, lse: Tensor) -> None:
+        """Take in the result of more keys for some of the batch, the heads and the rows."""
+        if self._state is None and self._in_place and out.shape[:3] == self._shape:
+            self._state = out, lse
+            return
+        outs, lses = self._state = self.result()
+        old, old_lse = outs[index], lses[index]
+        weight = (lse - old_lse).sigmoid().unsqueeze(-1).to(outs.dtype)
+        if self._in_place:
+            old.lerp_(out.to(outs.dtype), weight)
+            old_lse.copy_(torch.logaddexp(old_lse, lse))
+        else:
+            outs[index] = old.clone().lerp(out.to(outs.dtype), weight)
+            lses[index] = torch.logaddexp(old_lse.clone(), lse)
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        """Return the output and the logsumexp so far."""
+        if self._state is not None:
+            return self._state
+        (batch, heads, rows), like = self._shape, self._like
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        # Laid out as the model will want it, with the heads inside the rows.
+        out = like.new_zeros(batch, rows, heads, like.shape[-1]).transpose(1, 2)
+        return out, like.new_full(self._shape, NOTHING, dtype=dtype)
+
+
+def merge(
+    regions: Sequence[RegionInputs],
+    kernel: TileKernel,
+    softmax: OnlineSoftmax,
+    sink_logits: Tensor | None,
+    *,
+    in_place: bool,
+) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor] | None]]:
+    """Run all tiles. Return the output, the logsumexp, and each tempered region's own two."""
+    tempered: list[tuple[Tensor, Tensor] | None] = []
+    for region in regions:
+        if region.temperature is None or region.penalty is None:
+            for tile in region.tiles:
+                softmax.add((tile.batch, region.heads, tile.rows), *kernel(*region.of(tile), tile))
+            tempered.append(None)
+            continue
+        own = OnlineSoftmax(region.q.shape[:3], region.v, in_place=in_place)
+        for tile in region.tiles:
+            own.add((tile.batch, ALL, region.rows_of(tile)), *kernel(*region.of(tile), tile))
+        out, lse = own.result()
+        tempered.append((out, lse))
+        index = ALL, region.heads, region.rows
+        softmax.add(index, out.clone(), lse * region.temperature - region.penalty)
+    out, lse = softmax.result()
+    if sink_logits is not None:
+        with_sink = torch.logaddexp(lse, sink_logits.to(lse)[:, None])
+        out, lse = out * (lse - with_sink).exp()[..., None].to(out.dtype), with_sink
+    return out, lse, tempered
+
+
+class FusedAttention(torch.autograd.Function):
+    """All regions of a layer on fused kernels, in the backward pass too.
+
+    As in ring attention (Liu et al. 2023, arXiv:2310.01889), a tile's backward kernel is given the
+    output and the logsumexp of the whole softmax, and so returns its part of the true gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        regions: Sequence[RegionInputs],
+        softmax: OnlineSoftmax,
+        scale: float,
+        sink_logits: Tensor | None,
+        *inputs: Tensor,
+    ) -> Tensor:
+        """``inputs`` holds the q, k and v of each region again, for autograd to see."""
+        out, lse, tempered = merge(
+            regions, lambda *tile: fused.forward(*tile, scale), softmax, sink_logits, in_place=True
+        )
+        given = []
+        for region, own in zip(regions, tempered, strict=True):
+            index = ALL, region.heads, region.rows
+            if own is None or region.temperature is None:
+                given += [None, None]
+                continue
+            # With the weight w and the temperature t of this region, the gradient of a score is
+            # w * softmax * (grad . v - grad . lerp(own output, output, t)).
+            log_weight = own[1] * region.temperature - region.penalty - lse[index]
+            blend = own[0].lerp(out[index], region.temperature[..., None].to(out.dtype))
+            given += [blend, own[1] - log_weight]
+        ctx.save_for_backward(out, lse, sink_logits, *inputs, *given)
+        ctx.regions = [region._replace(q=None, k=None, v=None) for region in regions]
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, sink_logits, *saved = ctx.saved_tensors
+        inputs, given = saved[: 3 * len(ctx.regions)], saved[3 * len(ctx.regions) :]
+        grad, grads, of_sinks = grad if grad.stride(-1) == 1 else grad.contiguous(), [], None
+        for n, outline in enumerate(ctx.regions):
+            q, k, v = inputs[3 * n : 3 * n + 3]
+            index = ALL, outline.heads, outline.rows
+            merged = (out[index], lse[index]) if given[2 * n] is None else given[2 * n : 2 * n + 2]
+            grads += _gradients(outline._replace(q=q, k=k, v=v), grad[index], *merged, ctx.scale)
+        if ctx.needs_input_grad[3]:
+            weight = (sink_logits.to(lse)[:, None] - lse).exp()
+            of_sinks = -(weight * (grad * out).sum(-1)).sum((0, 2)).to(sink_logits)
+        return None, None, None, of_sinks, *grads
+
+
+def _gradients(
+    region: RegionInputs, grad: Tensor, out: Tensor, lse: Tensor, scale: float
+) -> list[Tensor]:
+    inputs = region.q, region.k, region.v
+    sums = [torch.zeros_like(x, dtype=lse.dtype) for x in inputs]
+    totals = region._replace(q=sums[0], k=sums[1], v=sums[2])
+    for tile in region.tiles:
+        index = tile.batch, ALL, region.rows_of(tile)
+        kernel = fused.kernel_for(region.q, tile, scale, backward=True)
+        found = kernel.backward(grad[index], *region.of(tile), out[index], lse[index])
+        for total, part in zip(totals.of(tile), found, strict=True):
+            total += part
+    return [total.to(x.dtype) for total, x in zip(sums, inputs, strict=True)]

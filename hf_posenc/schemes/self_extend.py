@@ -1,0 +1,167 @@
+"""Self-Extend, and its form in which only the retrieval heads see far keys."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hf_posenc import checks
+from hf_posenc.errors import InputError
+from hf_posenc.lengths import parse_length
+from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.regions import AttentionRegion, PositionMap, Rotation, Temperature
+from hf_posenc.schemes.remapped import NearFar, far_region, inside_window, near_region
+from hf_posenc.schemes.rope import Rope
+
+ALL = "all"
+SINK_TOKENS = 4
+RetrievalHeads = str | float | Sequence[Sequence[int]]
+"""``"all"``, a share of the key/value heads, or their ``(layer, head)`` pairs."""
+
+
+def head_choice(value: Any, name: str) -> RetrievalHeads:
+    """Check a choice of retrieval heads, and return pairs as a sorted tuple."""
+    if isinstance(value, str) and value.strip().lower() == ALL:
+        return ALL
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) <= 1:
+        return ALL if value == 1 else float(value)
+    pairs = value.tolist() if hasattr(value, "tolist") else value
+    is_list = isinstance(pairs, list | tuple | set)
+    if not is_list or not all(isinstance(x, list | tuple) and len(x) == 2 for x in pairs):
+        raise InputError(
+            f"{name} must be 'all', a share above 0 and up to 1, or a list of (layer, head) pairs; "
+            f"got {value!r}"
+        )
+    what = f"each layer and head in {name}"
+    return tuple(sorted({tuple(checks.whole(n, what, at_least=0) for n in x) for x in pairs}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfExtend(NearFar):
+    """Self-Extend: far keys share positions in groups.
+
+    Jin et al. 2024, arXiv:2401.01325. With W neighbours and groups of G, a far key stands at
+    ``j // G`` and its query at ``p // G + W - W / G``.
+
+    Far keys can be left to the retrieval heads (Wu et al. 2024, arXiv:2404.15574). The others are
+    then streaming heads, as in DuoAttention (Xiao et al. 2024, arXiv:2410.10819): they see the
+    attention sinks, and a local window that follows directly on those.
+
+    Args:
+        neighbors: W, by default half of the window.
+        group_size: G, by default the smallest that keeps every distance up to the target within
+            three quarters of the window.
+        retrieval_heads: The key/value heads that see far keys: ``"all"``, which is the default,
+            a list of ``(layer, head)`` pairs, or a share, for which ``patch`` ranks the heads.
+        local_window: How many near keys the streaming heads see, by default half of the window.
+        sink_tokens: How many first tokens every head sees, with no temperature. By default 4.
+        far_temperature: The power in the far keys' temperature, ``(ln W / ln n) ** power`` for n
+            far keys. By default 0, which leaves the temperature at 1.
+        far_penalty: The far keys' logsumexp is lowered by this times ``ln(n / W)``. By default 0.
+    """
+
+    name = "self-extend"
+
+    group_size: int | None = None
+    retrieval_heads: RetrievalHeads | None = None
+    local_window: int | None = None
+    sink_tokens: int | None = None
+    far_temperature: float | None = None
+    far_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_option("group_size", checks.whole)
+        self.check_option("retrieval_heads", head_choice)
+        self.check_option("local_window", parse_length)
+        self.check_option("sink_tokens", checks.whole, at_least=0)
+        for option, most in (("far_temperature", 8), ("far_penalty", 2)):
+            self.check_option(option, checks.number, at_least=0)
+            if (getattr(self, option) or 0) > most:
+                raise InputError(f"{option} must be at most {most}; got {getattr(self, option):g}")
+
+    @property
+    def needs_probe(self) -> bool:
+        return isinstance(self.retrieval_heads, float)
+
+    @property
+    def _streams(self) -> bool:
+        return self.retrieval_heads not in (None, ALL)
+
+    @property
+    def _tempered(self) -> bool:
+        return bool(self.far_temperature or self.far_penalty)
+
+    def with_defaults(self, rope: Rope) -> Scheme:
+        scheme = super().with_defaults(rope)
+        assert isinstance(scheme, SelfExtend)
+        far, room = self.target_length - scheme._near, rope.window - scheme._near
+        wanted = 0.75 * rope.window - scheme._near
+        group = self.group_size or math.ceil(far / (wanted if wanted > 0 else room / 2))
+        if far > room * group:
+            raise InputError(
+                f"group_size={group} with neighbors={scheme._near} reaches "
+                f"{room * group + scheme._near} tokens, short of max_length={self.target_length}. "
+                f"Use a group_size of at least {math.ceil(far / room)}."
+            )
+        if self.local_window and not self._streams:
+            raise InputError("local_window is for streaming heads. Give retrieval_heads too.")
+        if self._tempered and scheme._near < 2:
+            raise InputError("far_temperature and far_penalty need neighbors of at least 2")
+        scheme = replace(scheme, group_size=group)
+        if not (self._streams or self._tempered or self.sink_tokens):
+            return scheme
+        local = inside_window(self.local_window or rope.window // 2, "local_window", rope)
+        spare = rope.window - (local if self._streams else 0)
+        sinks = min(SINK_TOKENS, spare) if self.sink_tokens is None else self.sink_tokens
+        if sinks > spare:
+            raise InputError(f"sink_tokens={sinks} is more than the {spare} left in the window")
+        return replace(scheme, local_window=local if self._streams else None, sink_tokens=sinks)
+
+    def check_layers(self, kv_heads: Mapping[int, int]) -> None:
+        for layer, head in self.retrieval_heads if isinstance(self.retrieval_heads, tuple) else ():
+            if head >= kv_heads.get(layer, 0):
+                raise InputError(
+                    f"retrieval_heads names head {head} of layer {layer}. The layers that see past "
+                    f"the window are {sorted(kv_heads)}, with {max(kv_heads.values(), default=0)} "
+                    "key/value heads each, counted from 0."
+                )
+
+    def regions(self, rope: Rope, layer: int, kv_heads: int) -> list[AttentionRegion]:
+        everyone, chosen = tuple(range(kv_heads)), self.retrieval_heads
+        assert not isinstance(chosen, float), "the heads are not ranked yet"
+        listed = () if chosen is None or isinstance(chosen, str) else chosen
+        retrieval = tuple(h for n, h in listed if n == layer) if self._streams else everyone
+        streaming = tuple(head for head in everyone if head not in retrieval)
+        near, local = self._near, self.local_window or self._near
+        regions = [AttentionRegion(stop=rope.window)]
+        if near == local:
+            regions.append(near_region(rope, near))
+        else:
+            regions += [near_region(rope, near, retrieval), near_region(rope, local, streaming)]
+        regions += [replace(region, heads=retrieval) for region in self._far_regions(rope)]
+        if sinks := self.sink_tokens:
+            after_sinks = PositionMap(scale=0, offset=sinks + local - 1)
+            regions.append(
+                AttentionRegion(
+                    start=rope.window,
+                    last_key=PositionMap(offset=-local, limit=sinks - 1),
+                    query=Rotation(rope.table, after_sinks),
+                    heads=streaming,
+                )
+            )
+        return [region for region in regions if region.heads != ()]
+
+    def _far_regions(self, rope: Rope) -> list[AttentionRegion]:
+        near, group, sinks = self._near, self.group_size or 1, self.sink_tokens or 0
+        query = PositionMap(group=group, offset=near - near / group)
+        far = far_region(rope, near, query, PositionMap(group=group))
+        if not self._tempered:
+            return [far]
+        temperature = Temperature(
+            keys=near, power=self.far_temperature or 0, penalty=self.far_penalty or 0
+        )
+        rest = replace(far, first_key=PositionMap(scale=0, offset=sinks), temperature=temperature)
+        first = replace(far, last_key=PositionMap(offset=-near, limit=sinks - 1))
+        return [rest, first] if sinks else [rest]
