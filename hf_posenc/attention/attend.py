@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_posenc.attention import fused, portable
 from hf_posenc.attention.merging import FusedAttention, OnlineSoftmax, RegionInputs, merge
-from hf_posenc.attention.metadata import AttentionMetadata, HostMetadata
+from hf_posenc.attention.metadata import AttentionMetadata, HostMetadata, QueryFactors
 from hf_posenc.attention.rotation import rotate
 from hf_posenc.attention.spec import LayerContext
 
@@ -49,7 +49,7 @@ def attend(
     softmax = OnlineSoftmax(q.shape[:3], v, in_place=fuse or not training)
     if fuse and training:
         tensors = (x for region in regions for x in region[:3])
-        out: Tensor = FusedAttention.apply(regions, softmax, layer.scale, sinks, *tensors)  # type: ignore[no-untyped-call]
+        out: Tensor = FusedAttention.apply(regions, softmax, layer.scale, sinks, *tensors)
         return out
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, tile: Any) -> Any:
@@ -80,7 +80,7 @@ def attention_weights(
         for tile in region.tiles:
             scores, _ = portable.scores(*region.of(tile)[:2], tile, layer, metadata)
             own[tile.batch, :, region.rows_of(tile), tile.keys] = scores
-        if region.temperature is not None:
+        if region.temperature is not None and region.penalty is not None:
             lse = own.logsumexp(-1)
             shifted = own + (lse * (region.temperature - 1) - region.penalty)[..., None]
             own = torch.where(own > fused.NOTHING, shifted, own)
@@ -123,7 +123,7 @@ def _region_inputs(
 
         factors = metadata.query_factors(part, spec, q)
         if rows.stop - rows.start < q.shape[2]:
-            factors = factors._make(None if x is None else x[:, :, rows] for x in factors)
+            factors = QueryFactors(*(None if x is None else x[:, :, rows] for x in factors))
         queries = q[:, heads, rows]
         if factors.cos is not None and factors.sin is not None and spec.pairing is not None:
             queries = rotate(queries, factors.cos, factors.sin, spec.pairing, spec.rotary_offset)

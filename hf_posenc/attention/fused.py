@@ -114,7 +114,7 @@ def kernel_for(q: Tensor, tile: Tile, scale: float, *, backward: bool = False) -
     suits_flash = q.is_cuda and tile.mask is None and q.element_size() == 2
     if suits_flash and _works(CudaFlash, q.device, q.dtype, q.shape[-1], backward):
         kind = CudaFlash
-    return kind(tile.mask and tile.mask.bias(q), tile.causal, scale)
+    return kind(None if tile.mask is None else tile.mask.bias(q), tile.causal, scale)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, tile: Tile, scale: float) -> tuple[Tensor, Tensor]:

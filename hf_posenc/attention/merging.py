@@ -1,5 +1,6 @@
 """One softmax over many tiles and regions, from the output and the logsumexp of each."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -120,12 +121,16 @@ class FusedAttention(torch.autograd.Function):
     ) -> Tensor:
         """``inputs`` holds the q, k and v of each region again, for autograd to see."""
         out, lse, tempered = merge(
-            regions, lambda *tile: fused.forward(*tile, scale), softmax, sink_logits, in_place=True
+            regions,
+            functools.partial(fused.forward, scale=scale),
+            softmax,
+            sink_logits,
+            in_place=True,
         )
-        given = []
+        given: list[Tensor | None] = []
         for region, own in zip(regions, tempered, strict=True):
             index = ALL, region.heads, region.rows
-            if own is None or region.temperature is None:
+            if own is None or region.temperature is None or region.penalty is None:
                 given += [None, None]
                 continue
             # With the weight w and the temperature t of this region, the gradient of a score is
@@ -134,7 +139,9 @@ class FusedAttention(torch.autograd.Function):
             blend = own[0].lerp(out[index], region.temperature[..., None].to(out.dtype))
             given += [blend, own[1] - log_weight]
         ctx.save_for_backward(out, lse, sink_logits, *inputs, *given)
-        ctx.regions = [region._replace(q=None, k=None, v=None) for region in regions]
+        # Tensors are kept by autograd alone, so that checkpointing can drop them.
+        blank = out.new_empty(0)
+        ctx.regions = [region._replace(q=blank, k=blank, v=blank) for region in regions]
         ctx.scale = scale
         return out
 
@@ -148,7 +155,8 @@ class FusedAttention(torch.autograd.Function):
             q, k, v = inputs[3 * n : 3 * n + 3]
             index = ALL, outline.heads, outline.rows
             merged = (out[index], lse[index]) if given[2 * n] is None else given[2 * n : 2 * n + 2]
-            grads += _gradients(outline._replace(q=q, k=k, v=v), grad[index], *merged, ctx.scale)
+            region = outline._replace(q=q, k=k, v=v)
+            grads += _gradients(region, grad[index], merged[0], merged[1], ctx.scale)
         if ctx.needs_input_grad[3]:
             weight = (sink_logits.to(lse)[:, None] - lse).exp()
             of_sinks = -(weight * (grad * out).sum(-1)).sum((0, 2)).to(sink_logits)

@@ -79,7 +79,7 @@ class Tile:
 
     def visible(self, device: torch.device) -> Tensor | None:
         """Return the mask of a tile that is not causal, if it has one."""
-        return self.mask and self.mask.visible(device)
+        return None if self.mask is None else self.mask.visible(device)
 
 
 class Cutter:

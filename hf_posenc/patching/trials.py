@@ -37,4 +37,4 @@ def trying(model: nn.Module, window: int, target: int) -> Iterator[Router]:
         assert router is not None
         yield router
     finally:
-        switch(model, record and record.scheme, weights)
+        switch(model, None if record is None else record.scheme, weights)

@@ -45,8 +45,8 @@ class PositionMap:
         """Map whole positions of any shape."""
         p = p if self.period is None else p % self.period
         p = p if self.group == 1 else p // self.group
-        p = p if self.scale == 1 else p * self.scale  # type: ignore[assignment]
-        p = p if self.offset == 0 else p + self.offset  # type: ignore[assignment]
+        p = p if self.scale == 1 else p * self.scale
+        p = p if self.offset == 0 else p + self.offset
         return p if self.limit is None else p.clip(max=self.limit)
 
 

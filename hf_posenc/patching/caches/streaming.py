@@ -25,8 +25,11 @@ CROP_MARGIN = 64
 _PLAIN = "Pass a plain DynamicCache() instead, which keeps all keys."
 
 
-class StreamingLayer(DynamicLayer):  # type: ignore[misc]
+class StreamingLayer(DynamicLayer):
     """A layer that has ``dropped`` so many first slots."""
+
+    keys: Any
+    values: Any
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +75,7 @@ def streaming_cache(plain: Any, specs: Mapping[int, LayerSpec]) -> Any:
     return StreamingCache(plain.layers, chosen) if chosen else plain
 
 
-class StreamingCache(DynamicCache):  # type: ignore[misc]
+class StreamingCache(DynamicCache):
     """A ``DynamicCache`` that keeps far keys only for the heads that see them.
 
     It can be continued, copied, reordered and cropped a short way back, but not edited.
