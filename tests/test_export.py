@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import oracle
 import peft
@@ -15,7 +16,7 @@ import hf_posenc
 from hf_posenc import export, patch
 from hf_posenc.saving import runtimes
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(llama.cpp|vLLM|Runtimes differ|no factors)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(llama.cpp|vLLM|SGLang|no factors)")
 IDS, TOKENIZER = tiny.tokens(128), tiny.tokenizer(model_max_length=32)
 STATIC = ["linear", "ntk", "ntk-by-parts", "yarn", "llama3", "longrope"]
 
@@ -118,6 +119,111 @@ def test_an_export_that_fails_its_check_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="Stock loading changes the logits"):
         exported(patch(tiny.model(), "linear", factor=4), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def files(folder):
+    return {
+        f.relative_to(folder).as_posix(): f.read_bytes() for f in folder.rglob("*") if f.is_file()
+    }
+
+
+def source_folder(folder, family="llama", **changes):
+    tiny.model(family, **changes).to(torch.bfloat16).save_pretrained(folder, max_shard_size="60KB")
+    TOKENIZER.save_pretrained(folder)
+    return folder
+
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("gpt_neox", {}), ("mixtral", EXPERTS), ("gemma3_text", {"hidden_size": 48})],
+)
+def test_a_static_patch_changes_two_of_the_sources_files(family, changes, tmp_path):
+    source = source_folder(tmp_path / "source", family, **changes)
+    (source / "generation_config.json").write_text('{"temperature": 0.7}')
+    (source / "additional_chat_templates").mkdir()
+    for name in ("chat_template.jinja", "additional_chat_templates/rag.jinja", "LICENSE"):
+        (source / name).write_bytes(b"text\r\n")
+    (source / "preprocessor_config.json").write_text("{}")
+    export(patch(hf_posenc.load(source), "yarn", factor=4), tmp_path / "out")
+    before, after = files(source), files(tmp_path / "out")
+    changed = {name for name in before | after if before.get(name) != after.get(name)}
+    assert changed == {"config.json", "tokenizer_config.json", "README.md"}
+    settings = json.loads(before["tokenizer_config.json"]) | {"model_max_length": 128}
+    assert json.loads(after["tokenizer_config.json"]) == settings
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_what_changed_since_loading_is_exported(family, changes, tmp_path):
+    model = hf_posenc.load(source_folder(tmp_path / "source", family, **changes))
+    for weight in model.model.layers[1].parameters():
+        weight.data *= 2
+    model.config.pad_token_id, model.generation_config.eos_token_id = 5, [7, 8]
+    tokenizer = tiny.tokenizer(chat_template="mine", extra_special_tokens=["<bos>"])
+    export(model, tmp_path / "out", tokenizer=tokenizer)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert (loaded.config.pad_token_id, loaded.generation_config.eos_token_id) == (5, [7, 8])
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "mine"
+    for_version_4 = json.loads((tmp_path / "out" / "tokenizer_config.json").read_text())
+    assert for_version_4["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert for_version_4["additional_special_tokens"] == ["<bos>"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules="all-linear", use_dora=True),
+        peft.LoraConfig(target_modules=["embed_tokens", "lm_head", "q_proj"]),
+        peft.LoraConfig(modules_to_save=["lm_head"]),
+        peft.LoraConfig(trainable_token_indices=[5, 9]),
+        peft.IA3Config(),
+    ],
+)
+def test_each_kind_of_adapter_is_merged_over_several_shards(config, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_posenc.saving.shards._SMALLEST_SHARD", 50_000)
+    monkeypatch.setattr("hf_posenc.saving.lazy_weights._CHUNK", 1000)
+    tiny.model(tie_word_embeddings=True).save_pretrained(tmp_path / "base", max_shard_size="99KB")
+    model = peft.get_peft_model(hf_posenc.load(tmp_path / "base"), config)
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data += 0.05 * torch.randn_like(weight)
+    exported(patch(model, "yarn", factor=4), tmp_path / "out")
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+    assert gap(stock(tmp_path / "out"), logits(model.eval(), IDS)) < 1e-3
+
+
+def test_a_folder_that_loads_itself_is_exported_without_its_loader(command, model_folder):
+    hf_posenc.save(patch(hf_posenc.load(model_folder), factor=2), "saved")
+    with pytest.warns(UserWarning, match="another scheme"):
+        export(patch(hf_posenc.load("saved"), "yarn", factor=4), "out")
+    config = json.loads(Path("out/config.json").read_text())
+    assert config["architectures"] == ["LlamaForCausalLM"]
+    assert "hf_posenc" not in str(config) and not list(Path("out").glob("*.py"))
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "says", "card"),
+    [
+        ("llama", "yarn", None, "llama-server -m out.gguf -c 128"),
+        ("llama", "longrope", "--gguf IN.gguf", "hf-posenc export ./out --gguf converted.gguf"),
+        ("qwen3", "llama3", "Use linear, ntk, or yarn", "vllm serve ./out --max-model-len 128"),
+        ("gemma2", "yarn", "SGLang reads only the rope base", "--gguf converted.gguf"),
+        ("phi3", "longrope", "--max-model-len 128", "num_ctx 128"),
+        ("glm", "yarn", "not known", "--context-length 128"),
+    ],
+)
+def test_warnings_and_card_are_those_of_the_family(family, method, says, card, tmp_path, recwarn):
+    model = patch(tiny.model(family), method, factor=4)
+    recwarn.clear()
+    config = exported(model, tmp_path / "out")
+    said = " ".join(str(warning.message) for warning in recwarn if warning.category is UserWarning)
+    assert says in said if says else not said
+    assert card in (tmp_path / "out" / "README.md").read_text()
+    # vLLM takes this key for the length of a longrope model.
+    assert ("original_max_position_embeddings" in config) == (family == "phi3")
 
 
 def test_the_command(command, model_folder, tmp_path):

@@ -11,7 +11,7 @@ import tiny
 from tiny import gap, logits
 
 import hf_posenc
-from hf_posenc import load, patch, save, staging
+from hf_posenc import export, load, patch, save, staging
 
 IDS = tiny.tokens(60)
 
@@ -54,6 +54,17 @@ def test_a_kill_at_any_step_of_a_save(adapter, model_folder, tmp_path, monkeypat
     assert seen == {(True, False), (False, True)}
 
 
+def test_a_kill_at_any_step_of_an_export(model_folder, tmp_path, monkeypatch):
+    model = patch(load(model_folder), "yarn", factor=2)
+    *unfinished, finished = snapshots(monkeypatch, tmp_path / "m", lambda f: export(model, f))
+    names = sorted(file.name for file in finished.glob("[!.]*"))
+    for copy in unfinished[1::2]:
+        held = sorted(file.name for file in copy.glob("[!.]*"))
+        assert "config.json" not in held or held == names
+        export(model, copy)
+        assert sorted(file.name for file in copy.iterdir()) == names
+
+
 def test_a_full_disk_leaves_the_old_files(tmp_path, monkeypatch):
     save(patch(tiny.model(), "yarn", factor=2), tmp_path)
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
@@ -71,6 +82,7 @@ def test_a_full_disk_leaves_the_old_files(tmp_path, monkeypatch):
 def test_a_second_writer_is_refused(tmp_path):
     model = patch(tiny.model(), "yarn", factor=2)
     writers = [save, lambda m, f: m.save_pretrained(f)]
+    writers.append(lambda m, f: export(m, f, tokenizer=tiny.tokenizer()))
     with staging.staged_folder(tmp_path):
         for write in writers:
             with pytest.raises(ValueError, match="Another save or export is writing"):

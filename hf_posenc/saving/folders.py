@@ -22,6 +22,7 @@ from hf_posenc.patching import save_hooks, saved_files, settings
 from hf_posenc.patching.api import describe, restore
 from hf_posenc.saving import adapters, encoding_weights, sources, tokenizer_files
 from hf_posenc.saving.sources import Source
+from hf_posenc.saving.tokenizer_files import PROCESSOR_PATTERNS
 from hf_posenc.saving.tokenizer_files import as_tokenizer as as_tokenizer
 from hf_posenc.saving.tokenizer_files import load_tokenizer as load_tokenizer
 
@@ -35,7 +36,6 @@ _ROPE_KEYWORDS = {
     "rope_scaling",
     "rope_theta",
 }
-_PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py")
 
 
 def save(model: nn.Module, folder: checks.PathLike, *, tokenizer: Any = None) -> None:
@@ -78,8 +78,8 @@ def save(model: nn.Module, folder: checks.PathLike, *, tokenizer: Any = None) ->
             # Without files of its own, an adapter has the tokenizer of its base.
             own = [s for s in known if not is_adapter or s.names(["adapter_config.json"])]
             _copy_last_tokenizer([*own, Source(str(path))], staged)
-        if known and not is_adapter and not Source(str(path)).names(_PROCESSOR_FILES):
-            tokenizer_files.copy(known[0], _PROCESSOR_FILES, staged)
+        if known and not is_adapter and not Source(str(path)).names(PROCESSOR_PATTERNS):
+            tokenizer_files.copy(known[0], PROCESSOR_PATTERNS, staged)
         if (scheme := describe(model)) is not None:
             tokenizer_files.set_length(staged, scheme.target_length)
 
@@ -101,7 +101,6 @@ def load(name: checks.PathLike, /, **keywords: Any) -> "PreTrainedModel | PeftMo
         model = _load_base(source, keywords, _from_pretrained)
         if adapters.base_of(source) is None:
             return model
-        sources.remember(model, source)
         return adapters.attach(model, source)
 
 
@@ -178,6 +177,7 @@ def _load_base(source: Source, keywords: dict[str, Any], build: Callable[..., An
     with sources.opened(base[0], own, "its base ") as base_source:
         model = _load_full(base_source, own, build)
     adapters.restore_scheme(model, source)
+    sources.remember(model, source)
     return model
 
 
@@ -187,8 +187,9 @@ def _load_full(source: Source, keywords: dict[str, Any], build: Callable[..., An
         config = AutoConfig.from_pretrained(source.name, **source.hub, **trust)
     if settings.stored_record(config.get_text_config()) is None:
         if build is _on_meta_device:
-            return build(source.name, config=config)
-        model = auto_class(config).from_pretrained(source.name, **keywords)
+            model = build(source.name, config=config)
+        else:
+            model = auto_class(config).from_pretrained(source.name, **keywords)
         sources.remember(model, source)
         return model
     _refuse_rope_keywords(keywords)

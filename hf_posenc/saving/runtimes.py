@@ -1,61 +1,216 @@
-"""The config keys that other runtimes read, and where they are known to read them otherwise."""
+"""The config keys that other runtimes read, where they go wrong, and the commands that run them."""
 
 import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from hf_posenc.patching.rotary_info import FULL
-from hf_posenc.schemes.factor_file import longrope_magnitude
+from hf_posenc.patching.api import describe, rotary_info_of
+from hf_posenc.patching.rotary_info import FULL, find_decoder, inspect_rotary
+from hf_posenc.patching.state import state_of
+from hf_posenc.patching.window import ORIGINAL
+from hf_posenc.saving import llama_cpp
+from hf_posenc.saving.sources import Source
+from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.rope import RopeTable
 
-_ORIGINAL = "original_max_position_embeddings"
-_YARN_EXTRAS = ("attention_factor", "beta_fast", "beta_slow", "truncate", "mscale")
+_BASE_ONLY_IN_SGLANG = ("gemma2", "gemma3_text")
+_INTERLEAVED = ("cohere", "glm")
 
 
 def scaled_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the rope settings of the layers that see furthest."""
-    settings: dict[str, Any] = config["rope_parameters"].get(FULL, config["rope_parameters"])
-    return settings
+    """Return the rope settings of the layers that see furthest, from a config's JSON."""
+    rope: dict[str, Any] = config["rope_parameters"]
+    if "rope_type" in rope:
+        return rope
+    far = (own for name, own in rope.items() if own and "sliding" not in name)
+    return rope.get(FULL) or next(far)
 
 
 def add_older_layout(config: dict[str, Any]) -> None:
     """Repeat ``rope_parameters`` under the keys of transformers 4, which ignores that one."""
     own = scaled_settings(config)
     if own["rope_type"] == "longrope" and "attention_factor" in own:
-        # vLLM and SGLang take the magnitude from these two, or else from this formula.
-        window = config.get(_ORIGINAL, own[_ORIGINAL])
-        usual = longrope_magnitude(config["max_position_embeddings"] / window, window)
+        # vLLM and SGLang take the attention factor from these two, or else from their formula.
+        window = config.get(ORIGINAL, own[ORIGINAL])
+        usual = llama_cpp.usual_longrope_factor(config["max_position_embeddings"], window)
         if not math.isclose(own["attention_factor"], usual):
             own["short_mscale"] = own["long_mscale"] = own["attention_factor"]
     scaling = {k: v for k, v in own.items() if k not in ("rope_theta", "partial_rotary_factor")}
     config["rope_theta"] = own["rope_theta"]
     config["rope_scaling"] = None if own["rope_type"] == "default" else scaling
-    if _ORIGINAL in own:
-        config.setdefault(_ORIGINAL, own[_ORIGINAL])
-    if (share := own.get("partial_rotary_factor")) is not None:
+    if (share := own.get("partial_rotary_factor")) is not None and "rope_type" in config[
+        "rope_parameters"
+    ]:
         config["partial_rotary_factor"] = share
         # The names of GPT-NeoX and its kin.
         config |= {"rotary_pct": share, "rotary_emb_base": own["rope_theta"]}
     if sliding := config["rope_parameters"].get("sliding_attention"):
         config["rope_local_base_freq"] = sliding["rope_theta"]
-    if "dtype" in config:
-        config["torch_dtype"] = config["dtype"]
 
 
-def cautions(config: dict[str, Any]) -> list[str]:
-    """Return what a user must know before serving this config elsewhere."""
-    own, length = scaled_settings(config), config["max_position_embeddings"]
-    if own["rope_type"] == "linear":
-        return [
-            f"vLLM and SGLang multiply a linear model's length by its factor again. Limit them to "
-            f"{length} tokens."
+@dataclass(frozen=True)
+class Target:
+    """What a runtime has to compute.
+
+    Attributes:
+        model_type: The family of the text model.
+        rope: The ``rope_parameters`` of the layers that see furthest.
+        table: The frequencies and the attention factor that they give.
+        length: The context length.
+        has_local: Whether sliding layers have frequencies of their own.
+        prescaled: Whether the checkpoint has a scaling of its own, which every method keeps.
+        vllm_length: The length that vLLM takes when it is given none.
+    """
+
+    model_type: str
+    rope: dict[str, Any]
+    table: RopeTable
+    length: int
+    has_local: bool
+    prescaled: bool
+    vllm_length: int
+
+    @classmethod
+    def of(cls, model: Any, config: dict[str, Any]) -> "Target":
+        """Describe a model under stock rope settings, given the JSON of its decoder's config."""
+        decoder, rope = find_decoder(model), scaled_settings(config)
+        rotary = inspect_rotary(type(state_of(decoder).stock_rotary), decoder.config)
+        length = vllm_length = decoder.config.max_position_embeddings
+        if describe(model) is None:
+            length = vllm_length = rotary.rope.window
+        if rope["rope_type"] == "longrope":
+            vllm_length = config.get(ORIGINAL, length)
+        prescaled = rotary_info_of(model).rope.prescaled
+        family, has_local = decoder.config.model_type, len(rotary.ropes) > 1
+        return cls(family, rope, rotary.rope.table, length, has_local, prescaled, vllm_length)
+
+    @property
+    def family(self) -> llama_cpp.Family | None:
+        """What llama.cpp does with this model type, if that is known."""
+        return llama_cpp.FAMILIES.get(self.model_type)
+
+    @property
+    def gguf_form(self) -> llama_cpp.Form | None:
+        """The form that llama.cpp follows, if it has one."""
+        if self.family is None:
+            return None
+        return llama_cpp.form_of(self.family, self.rope, self.table, self.has_local)
+
+    @property
+    def converts(self) -> bool:
+        """Whether llama.cpp's converter is known to keep the rope settings."""
+        if self.family is None:
+            return False
+        return llama_cpp.converter_keeps(self.family, self.rope, self.table, self.length)
+
+
+def why_no_gguf(target: Target) -> str:
+    """Say why llama.cpp cannot be given these rope settings, and what can be done."""
+    name = target.rope["rope_type"]
+    if target.family is None:
+        return (
+            f"It is not known which rope settings llama.cpp follows for {target.model_type}. "
+            "Compare the perplexity past the original window before you rely on a GGUF file."
+        )
+    if name == "dynamic" or target.rope.get("short_factor") != target.rope.get("long_factor"):
+        return (
+            f"This model's own {name} scaling changes with the length of the input, unlike "
+            "llama.cpp's. Give a static `method`, such as yarn."
+        )
+    advice = "Use linear, ntk, or yarn with its default options."
+    if target.prescaled:
+        advice = "On top of this checkpoint's own scaling, no other method has such a form."
+        if target.has_local:
+            advice = "On top of this checkpoint's own linear scaling, use linear."
+    return (
+        f"For {target.family.architecture}, llama.cpp follows only a base, linear scaling and "
+        f"default YaRN, and would ignore these {name} settings. {advice}"
+    )
+
+
+def cautions(target: Target, folder: str) -> list[str]:
+    """Return what a user must know before serving an export elsewhere."""
+    found = [_vllm_problem(target), _sglang_problem(target)]
+    if target.rope["rope_type"] == "linear" and not target.has_local:
+        found.append(
+            "vLLM and SGLang multiply a linear model's length by its factor again. Limit them to "
+            f"{target.length} tokens, as the commands in its README.md do."
+        )
+    if target.vllm_length < target.length:
+        found.append(
+            f"vLLM limits this model to {target.vllm_length} tokens unless it is given "
+            f"--max-model-len {target.length}."
+        )
+    if not target.converts and target.gguf_form is None:
+        found.append(why_no_gguf(target))
+    elif not target.converts:
+        found.append(
+            f"llama.cpp's converter drops these {target.rope['rope_type']} settings for "
+            f"{target.model_type}, in silence. Convert to IN.gguf, then put them back: "
+            f"hf-posenc export {shlex.quote(folder)} --gguf IN.gguf --out OUT.gguf"
+        )
+    return [caution for caution in found if caution]
+
+
+def card(target: Target, scheme: Scheme | None, source: Source | None, name: str) -> str:
+    """Return the model card of an export whose folder is called ``name``."""
+    folder, file, length = shlex.quote(f"./{name}"), shlex.quote(f"{name}.gguf"), target.length
+    from_hub = source is not None and not Path(source.name).exists()
+    base = f"base_model: {source.name}\n" if source and from_hub else ""
+    change = "It has its source's positions."
+    if scheme is not None:
+        change = f"It was extended from {scheme.original_length} with `{scheme.name}`."
+    convert = f"python convert_hf_to_gguf.py {folder} --outfile"
+    gguf = [f"{convert} {file}"]
+    if not target.converts:
+        gguf = [
+            f"{convert} converted.gguf",
+            f"hf-posenc export {folder} --gguf converted.gguf --out {file}",
         ]
-    if own["rope_type"] == "longrope":
-        return [
-            "llama.cpp's converter drops LongRoPE factors for Llama-like families, and the model "
-            "then runs on the wrong positions. For llama.cpp, export yarn, llama3, ntk or linear."
-        ]
-    if own["rope_type"] == "yarn" and (extras := [key for key in _YARN_EXTRAS if key in own]):
-        return [
-            f"Runtimes differ in whether they read YaRN's {', '.join(extras)}. SGLang, for one, "
-            "ignores attention_factor. The defaults are read alike everywhere."
-        ]
-    return []
+    no_gguf = None if target.converts or target.gguf_form else why_no_gguf(target)
+    ollama = [
+        f"printf 'FROM ./%s\\nPARAMETER num_ctx {length}\\n' {file} > Modelfile",
+        f"ollama create {shlex.quote(name.lower())} -f Modelfile",
+    ]
+    sections = {
+        "vLLM": _vllm_problem(target) or _fenced(f"vllm serve {folder} --max-model-len {length}"),
+        "SGLang": _sglang_problem(target)
+        or _fenced(f"sglang serve --model-path {folder} --context-length {length}"),
+        "llama.cpp": no_gguf or _fenced(*gguf, f"llama-server -m {file} -c {length}"),
+        "Ollama": "As for llama.cpp." if no_gguf else "From that file:\n\n" + _fenced(*ollama),
+    }
+    return (
+        f"---\nlibrary_name: transformers\n{base}tags:\n- hf-posenc\n---\n\n"
+        f"# A model for {length} tokens\n\n{change} Its `rope_type` is "
+        f"`{target.rope['rope_type']}`, and it needs no plugin. The licence is that of its source."
+        f"\n\n## transformers\n\n```python\n"
+        f"model = AutoModelForCausalLM.from_pretrained({f'./{name}'!r})\n```\n"
+        + "".join(f"\n## {runtime}\n\n{text}\n" for runtime, text in sections.items())
+    )
+
+
+def _fenced(*commands: str) -> str:
+    return "\n".join(["```sh", *commands, "```"])
+
+
+def _vllm_problem(target: Target) -> str | None:
+    if target.rope["rope_type"] == "longrope" and target.model_type.startswith(_INTERLEAVED):
+        advice = " Use yarn, linear or ntk." * (not target.prescaled)
+        return (
+            f"vLLM refuses longrope for {target.model_type}, whose pairs are interleaved.{advice}"
+        )
+    return None
+
+
+def _sglang_problem(target: Target) -> str | None:
+    name = target.rope["rope_type"]
+    if name != "default" and target.model_type in _BASE_ONLY_IN_SGLANG:
+        return (
+            f"SGLang reads only the rope base of {target.model_type}, and ignores {name} scaling "
+            "in silence. Use vLLM" + ", or for SGLang the method ntk" * (not target.prescaled) + "."
+        )
+    if name == "yarn" and "attention_factor" in target.rope:
+        return "SGLang ignores YaRN's attention_factor. Use vLLM, or leave that option out."
+    return None

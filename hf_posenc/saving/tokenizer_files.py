@@ -21,6 +21,7 @@ PATTERNS = (
     *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.*", "additional_chat_templates/*"),
 )
+PROCESSOR_PATTERNS = ("*processor_config.json", "*processing_*.py")
 _MARKERS = (CONFIG, "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 
 
@@ -39,6 +40,15 @@ def load_tokenizer(name: checks.PathLike) -> PreTrainedTokenizerBase:
     with opened(name, what="the tokenizer of ") as source:
         if (base := adapters.base_of(source)) is not None and not any(map(source.file, _MARKERS)):
             return load_tokenizer(base[0])
+        return _load(source)
+
+
+def of_sources(sources: list[Source]) -> PreTrainedTokenizerBase:
+    """Load the tokenizer of a model's adapter, or else that of its base."""
+    if not sources:
+        raise InputError("This model's files are not known or are gone, so pass its tokenizer too")
+    own = next((s for s in reversed(sources) if any(map(s.file, _MARKERS))), sources[0])
+    with opened(own.name, own.hub, "the tokenizer of ") as source:
         return _load(source)
 
 

@@ -1,0 +1,136 @@
+"""Compare an export with the model that it came from, in fp32 and with no second copy of either."""
+
+import copy
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.hooks import remove_hook_from_module
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from hf_posenc.errors import InputError
+from hf_posenc.patching import settings
+from hf_posenc.patching.api import describe, restore
+from hf_posenc.patching.rotary import put_modules
+from hf_posenc.patching.rotary_info import find_decoder, rotary_modules
+from hf_posenc.saving.lazy_weights import LazyWeight, ReadRows
+from hf_posenc.saving.merging import Weight, base_model
+from hf_posenc.saving.shards import StoredTensor, stored_tensors
+
+TOLERANCE = 1e-3
+_PROBE_TOKENS = 48
+_PEFT_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)")
+
+
+def fp32_view(model: nn.Module) -> Any:
+    """Return a model that reads the weights of ``model``, and can be changed without harm to it."""
+    copies: dict[int, Any] = {
+        id(weight): LazyWeight(weight.shape, Weight(weight).rows) for weight in model.parameters()
+    }
+    copies |= {id(buffer): _as_fp32(buffer).clone() for buffer in model.buffers()}
+    view: Any = copy.deepcopy(model, copies)
+    remove_hook_from_module(view, recurse=True)
+    scheme, base = describe(view), base_model(view)
+    restore(view, None)
+    base.set_attn_implementation("eager")
+    base.config._experts_implementation = "eager"
+    # A cast of the model has rounded the buffers that come from the config.
+    fresh = _skeleton(type(base), base.config)
+    put_modules(find_decoder(view), rotary_modules(find_decoder(fresh)))
+    buffers = dict(fresh.named_buffers())
+    for path, module in base.named_modules():
+        for name in module._non_persistent_buffers_set & module._buffers.keys():
+            own_name = _PEFT_PARTS.sub("", f"{path}.{name}")
+            module._buffers[name] = buffers.get(own_name, module._buffers[name])
+    restore(view.eval(), scheme)
+    return view
+
+
+def compare(
+    view: Any, weights: dict[str, Weight], folder: Path, rounded: bool
+) -> tuple[float, float]:
+    """Run the stock class under the config in ``folder``, and compare its logits with ours.
+
+    Args:
+        view: What ``fp32_view`` returned.
+        weights: The merged state dict.
+        folder: The export.
+        rounded: Whether storing has rounded any weight. That effect is then measured apart.
+
+    Returns:
+        The largest difference in a logit, and the largest that rounding adds.
+
+    Raises:
+        InputError: If the first is above ``TOLERANCE``.
+    """
+    base, length = base_model(view), find_decoder(view).config.max_position_embeddings
+    with settings.quiet():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) is not type(base.config):
+        config = config.get_text_config()
+    stock, ours = _skeleton(type(base), config), _probe(view, length)
+    stored = stored_tensors(folder.glob("*.safetensors"))
+    from_files = exact = _probe(_filled(stock, weights, stored), length)
+    if rounded:
+        exact = _probe(_filled(_skeleton(type(base), config), weights, {}), length)
+    if not (error := float((exact - ours).abs().max())) <= TOLERANCE:
+        step = "Stock loading" + " of the merged weights" * (view is not base)
+        raise InputError(f"{step} changes the logits by {error:.2g}, so nothing was exported")
+    if not from_files.isfinite().all():
+        raise InputError("The merged weights overflow their dtype, so nothing was exported")
+    return error, float((from_files - exact).abs().max())
+
+
+def _skeleton(model_class: Any, config: Any) -> Any:
+    """Build a model with real buffers and no parameters."""
+    choices = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    with settings.quiet(), torch.device("cpu"), init_empty_weights(include_buffers=False):
+        model = model_class._from_config(copy.deepcopy(config), dtype=torch.float32, **choices)
+    model.tie_weights()
+    return model.eval()
+
+
+def _filled(model: Any, weights: dict[str, Weight], stored: dict[str, StoredTensor]) -> Any:
+    """Give a skeleton its weights: from the files, unless those name or lay them out otherwise."""
+    filled: dict[int, Tensor] = {}
+    for name, empty in model.state_dict(keep_vars=True).items():
+        if id(empty) not in filled:
+            if name not in weights or weights[name].own.shape != empty.shape:
+                raise InputError(
+                    f"The model's {name} does not fit its config. Nothing was exported."
+                )
+            read: ReadRows = weights[name].rows
+            if name in stored and stored[name].shape == empty.shape:
+                read = functools.partial(_as_loaded, stored[name], weights[name].own.dtype)
+            if isinstance(empty, nn.Parameter):
+                filled[id(empty)] = LazyWeight(empty.shape, read)
+            else:
+                filled[id(empty)] = _as_fp32(read(slice(None))).reshape(empty.shape)
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, filled[id(empty)])
+    return model
+
+
+def _as_loaded(stored: StoredTensor, dtype: torch.dtype, rows: slice) -> Tensor:
+    """A source may store a tensor more finely than the model holds it."""
+    return stored.rows(rows).to(dtype)
+
+
+def _as_fp32(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+
+
+@torch.no_grad()
+def _probe(model: Any, length: int) -> Tensor:
+    """Return the logits of a few tokens side by side, and spread over the whole length."""
+    count, generator = min(_PROBE_TOKENS, length), torch.Generator().manual_seed(0)
+    size = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(size, (1, count), generator=generator).expand(2, -1)
+    positions = torch.stack([torch.arange(count), torch.linspace(0, length - 1, count).long()])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    logits: Tensor = model(**inputs, position_ids=positions).logits
+    return logits
