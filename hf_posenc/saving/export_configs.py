@@ -10,7 +10,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from hf_posenc.patching import settings
 from hf_posenc.patching.saved_files import NEEDS_REMOTE_CODE, write_json
-from hf_posenc.patching.window import ORIGINAL
+from hf_posenc.patching.window import ORIGINAL, note_trained_length
 from hf_posenc.saving import runtimes
 from hf_posenc.saving.sources import Source
 
@@ -56,6 +56,8 @@ def write_config(
     text: dict[str, Any] = whole.get("text_config", whole)
     text.pop(settings.RECORD, None)
     text.update(settings.read(text_config))
+    if hasattr(text_config, settings.RECORD):
+        note_trained_length(text)
     rope = runtimes.scaled_settings(text)
     is_static = "attention_factor" in rope and rope.get("short_factor", 0) == rope.get(
         "long_factor"
