@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from hf_posenc.schemes.static import Yarn as Yarn
     from hf_posenc.searching.api import search as search
     from hf_posenc.training.api import train as train
+    from hf_posenc.training.mixin import ChunkedLossMixin as ChunkedLossMixin
 
 # Names load on first use, so that `hf-posenc --help` does not wait for torch.
 _EXPORTS = {
@@ -83,6 +84,7 @@ _EXPORTS = {
     "schemes.static": ["Linear", "Llama3", "Ntk", "NtkByParts", "StaticScheme", "Yarn"],
     "searching.api": ["search"],
     "training.api": ["train"],
+    "training.mixin": ["ChunkedLossMixin"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -13,7 +13,7 @@ import torch
 import hf_posenc
 from hf_posenc.data import text
 from hf_posenc.evaluation.tasks import catalog, retrieval
-from hf_posenc.training import api, corpus, recall
+from hf_posenc.training import corpus, plan, recall
 from hf_posenc.training.batches import Examples, collate
 from hf_posenc.training.documents import Tokens
 from hf_posenc.training.recipe_file import as_yaml, read_recipe, shipped
@@ -77,7 +77,7 @@ def test_a_recipe_as_users_save_it(tmp_path):
     ],
 )
 def test_a_bad_recipe_is_refused_before_any_download(override, message, monkeypatch):
-    monkeypatch.delattr(api, "load_outline")
+    monkeypatch.delattr(plan, "load_outline")
     with pytest.raises(ValueError, match=re.escape(message)):
         hf_posenc.train("smoke", [override], dry_run=True)
 
@@ -158,7 +158,7 @@ def test_skipped_positions_are_no_boundary_and_rows_stay_apart(method):
     assert (positions[:, 0].max(), positions.max()) == (0, 127)
     assert ((positions.diff() != 1).sum(1) <= 1).all()
     batch = collate([found[int(positions[:, -1].argmax())], found[1]])
-    del batch["targets"]
+    del batch["shift_labels"], batch["distilled"]
     model, ids = hf_posenc.patch(tiny.model(), method, factor=4), batch.pop("input_ids")
     before = tiny.logits(model, ids, use_cache=False, **batch)
     ids[0, 0] += 1
@@ -196,9 +196,9 @@ def test_each_recall_answer_stands_earlier_and_is_all_that_is_scored(seed):
 def test_only_recall_answers_are_kept_from_the_teacher(kind):
     last = examples({"data.recall": 1, "batches.kind": kind}, length=1024, target=1024)
     example = last[last.tails - 1]
-    answers = TOKENIZER.decode(example["targets"][~example["taught"]])
+    answers = TOKENIZER.decode(example["targets"][~example["distilled"]])
     assert re.fullmatch(r"( ([0-9]+|[A-Z]+)\.)+", answers)
-    assert examples({"batches.kind": kind})[0]["taught"].all()
+    assert examples({"batches.kind": kind})[0]["distilled"].all()
 
 
 def test_training_shares_no_wording_or_text_with_evaluation():

@@ -1,5 +1,6 @@
 """The examples of a run, in order. Each follows from the seed and its index alone."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator
@@ -9,18 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import UNSCORED
 from hf_posenc.training.corpus import Corpus
 from hf_posenc.training.documents import Tokens
 from hf_posenc.training.recall import looped, with_recall
 from hf_posenc.training.recipe import Recipe
+from hf_posenc.training.summary import DataSummary, Span
 
 Example = dict[str, Tensor]
 """``input_ids``, and the ``targets`` that follow each, or for a tail only its last ones.
 
-``taught`` is false for the targets that answer a recall question. Those are certain, and a teacher
-that retrieves weakly would pass on its doubt.
+``distilled`` is false for the targets that answer a recall question. Those are certain, and a
+teacher that retrieves weakly would pass on its doubt.
 """
+MOST_EXAMPLES = 2**24
 _RECALL_PLACES, _LOOPED_SHARE, _LATE = 12, 0.4, 0.4
 
 
@@ -28,10 +32,10 @@ def plain_example(sequence: Tokens, answers: Iterable[slice] = ()) -> Example:
     """Return a whole sequence at its own positions."""
     targets = torch.where(sequence.scored, sequence.ids, UNSCORED).long().roll(-1)
     targets[-1] = UNSCORED
-    taught = torch.ones_like(sequence.scored)
+    distilled = torch.ones_like(sequence.scored)
     for answer in answers:
-        taught[answer] = False
-    return {"input_ids": sequence.ids.long(), "targets": targets, "taught": taught.roll(-1)}
+        distilled[answer] = False
+    return {"input_ids": sequence.ids.long(), "targets": targets, "distilled": distilled.roll(-1)}
 
 
 def skipped_positions(length: int, target: int, rng: random.Random) -> Tensor:
@@ -52,7 +56,20 @@ def tail_ends(sequence: Tokens, count: int, rng: random.Random, power: float = 1
 
 
 class Examples(torch.utils.data.Dataset[Example]):
-    """Processes take examples in turn, and the tails of one sequence all go to the same process."""
+    """All examples of a run, whatever its epochs, in the order in which Trainer takes them.
+
+    Processes take examples in turn, and the tails of one sequence all go to the same process.
+
+    Args:
+        recipe: The run's recipe.
+        tokenizer: The model's tokenizer.
+        length: The most tokens in a sequence.
+        target: The length that skipped positions span.
+        processes: How many processes take examples of their own: the data-parallel size.
+
+    Raises:
+        InputError: A source cannot be read, or the run is too large.
+    """
 
     def __init__(
         self, recipe: Recipe, tokenizer: Any, length: int, target: int, processes: int
@@ -61,9 +78,26 @@ class Examples(torch.utils.data.Dataset[Example]):
         self._recipe, self._target, self._processes = recipe, target, processes
         self.tails = recipe.batches.tails if recipe.batches.kind == "tails" else 1
         each = trainer.per_device_train_batch_size * trainer.gradient_accumulation_steps
-        self._count = trainer.max_steps * each * processes
-        sequences = math.ceil(trainer.max_steps * each / self.tails) * processes
-        self.corpus = Corpus(recipe.data, tokenizer, length, sequences, trainer.seed)
+        self._seed = trainer.passed_on.get("data_seed", trainer.seed)
+
+        def steps(epoch_size: int) -> int:
+            if trainer.epochs is None:
+                return trainer.max_steps
+            return math.ceil(trainer.epochs * epoch_size * self.tails / (each * processes))
+
+        def sequences(epoch_size: int = 0) -> int:
+            if (count := steps(epoch_size) * each * processes) > MOST_EXAMPLES:
+                raise InputError(
+                    f"This run would take {count:,} examples, above the limit of {MOST_EXAMPLES:,}"
+                )
+            return math.ceil(steps(epoch_size) * each / self.tails) * processes
+
+        shuffle = trainer.passed_on.get("train_sampling_strategy") != "sequential"
+        count = sequences() if trainer.epochs is None else sequences
+        self.corpus = Corpus(recipe.data, tokenizer, length, count, self._seed, shuffle=shuffle)
+        self.steps = steps(self.corpus.epoch_size)
+        self.steps_per_epoch = self.corpus.epoch_size * self.tails / (each * processes)
+        self._count = self.steps * each * processes
         self._latest: tuple[int, list[Example]] = (-1, [])
 
     def __len__(self) -> int:
@@ -78,7 +112,7 @@ class Examples(torch.utils.data.Dataset[Example]):
 
     def _examples(self, number: int) -> Iterator[Example]:
         recipe, sequence = self._recipe, self.corpus.order[number]
-        rng, kind = random.Random(f"{recipe.trainer.seed} {number}"), recipe.batches.kind
+        rng, kind = random.Random(f"{self._seed} {number}"), recipe.batches.kind
         # Writing over a conversation would break its template.
         recall = rng.random() < recipe.data.recall and sequence.scored[1:].all()
         # With questions and facts spread evenly, only 3% would span three quarters of the length.
@@ -101,11 +135,21 @@ class Examples(torch.utils.data.Dataset[Example]):
             yield {
                 "input_ids": whole["input_ids"][:end],
                 "targets": whole["targets"][tail],
-                "taught": whole["taught"][tail],
+                "distilled": whole["distilled"][tail],
                 "tail": torch.tensor([index]),
             }
 
-    def summary(self) -> dict[str, Any]:
+    def first(self) -> list[Span]:
+        """Return the first sequence as the model sees it, in scored and unscored spans of text."""
+        example = self[(min(self.tails, len(self) // self._processes) - 1) * self._processes]
+        ids, marks = example["input_ids"].tolist(), (example["targets"] != UNSCORED).tolist()
+        # A target is the token after its input.
+        scored = [False] * (len(ids) - len(marks) + 1) + marks[:-1]
+        runs = itertools.groupby(zip(ids, scored, strict=True), lambda pair: pair[1])
+        decode = self.corpus.prompter.tokenizer.decode
+        return [{"text": decode([token for token, _ in run]), "scored": s} for s, run in runs]
+
+    def summary(self) -> DataSummary:
         """Return what the run really holds."""
         largest = scored = 0
         for example in map(self.__getitem__, range(len(self))):
@@ -129,11 +173,15 @@ class Examples(torch.utils.data.Dataset[Example]):
 
 
 def collate(examples: list[Example]) -> Example:
-    """Pad on the right, where a causal model needs no mask for it."""
+    """Pad on the right, where a causal model needs no mask for it.
+
+    The targets get Trainer's name for labels that are already shifted, ``shift_labels``.
+    """
     batch = {
         key: pad_sequence([e[key] for e in examples], True, UNSCORED if key == "targets" else 0)
         for key in examples[0]
     }
+    batch["shift_labels"] = batch.pop("targets")
     if "position_ids" in batch:
         # With no mask, transformers takes a jump in the positions for a new document.
         ones = [torch.ones_like(example["input_ids"]) for example in examples]

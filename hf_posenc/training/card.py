@@ -12,9 +12,10 @@ from hf_posenc.runs.folder import write_text
 from hf_posenc.schemes.registry import scheme_classes
 from hf_posenc.training.recipe import Recipe
 from hf_posenc.training.recipe_file import as_yaml
+from hf_posenc.training.summary import TrainingSummary
 
 
-def write_plot(summary: dict[str, Any], folder: Path) -> None:
+def write_plot(summary: TrainingSummary, folder: Path) -> None:
     """Draw the loss of each step, its running mean, and the held-out loss."""
     losses = summary["losses"]
     steps, width = range(1, len(losses) + 1), max(len(losses) // 10, 1)
@@ -44,7 +45,7 @@ def _scores(results: dict[str, Any]) -> str:
     return _fenced("\n".join([*lines, "", *results["verdict"]]))
 
 
-def write_card(recipe: Recipe, summary: dict[str, Any], folder: Path) -> None:
+def write_card(recipe: Recipe, summary: TrainingSummary, folder: Path) -> None:
     """Say what was trained, how to load it, and what the evaluations found."""
     adapter, data = recipe.weights.kind != "full", summary["data"]
     scheme = summary["scheme"]
@@ -58,7 +59,7 @@ def write_card(recipe: Recipe, summary: dict[str, Any], folder: Path) -> None:
         f"---\n{OmegaConf.to_yaml(header)}---",
         f"# {'An adapter' if adapter else 'A model'} for {summary['max_length']:,} tokens",
         f"Trained with hf_posenc under `{recipe.method}`, from a window of {summary['window']:,}: "
-        f"{recipe.trainer.max_steps:,} steps on {data['tokens']:,} tokens, up to position "
+        f"{len(summary['losses']):,} steps on {data['tokens']:,} tokens, up to position "
         f"{data['largest_position']:,}.",
         "## Loading",
         "Use `hf_posenc.load(folder)`."

@@ -44,13 +44,21 @@ class Corpus:
             To train by epochs, give a function from an epoch's sequences to that number. Every
             source is then read whole, and its weight is the number of its passes in an epoch.
         seed: The seed of the order.
+        shuffle: If false, each source's sequences come in the order in which they were read.
 
     Raises:
         InputError: A source cannot be read or holds nothing to train on, or the run is too large.
     """
 
     def __init__(
-        self, data: Data, tokenizer: Any, length: int, count: int | Callable[[int], int], seed: int
+        self,
+        data: Data,
+        tokenizer: Any,
+        length: int,
+        count: int | Callable[[int], int],
+        seed: int,
+        *,
+        shuffle: bool = True,
     ) -> None:
         self._data, self._length, self.prompter = data, length, Prompter(tokenizer, chat=False)
         self._start = Tokens.of(self.prompter.start, scored=False)
@@ -72,7 +80,10 @@ class Corpus:
             _check_size(max(total := count(self.epoch_size), self.epoch_size) * length)
             epoch = [n for n, size in enumerate(sizes) for _ in range(size)]
             choices = list(itertools.islice(_shuffled(epoch, random.Random(rng.random())), total))
-        streams = [_shuffled(sequences, random.Random(rng.random())) for sequences in read]
+        streams = [
+            _shuffled(part, random.Random(rng.random())) if shuffle else itertools.cycle(part)
+            for part in read
+        ]
         self.order: list[Tokens] = [next(streams[choice]) for choice in choices]
         for number, summary in enumerate(self.sources):
             summary["drawn"] = choices.count(number)

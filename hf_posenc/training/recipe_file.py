@@ -13,9 +13,11 @@ from pydantic import ValidationError
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
+from hf_posenc.training.options import ALIASES
 from hf_posenc.training.recipe import FORMAT_VERSION, Recipe
 
 Overrides = Mapping[str, Any] | Sequence[str]
+_RUN_LENGTHS = (("trainer", "max_steps"), ("trainer", "num_train_epochs"))
 
 
 def shipped() -> dict[str, Any]:
@@ -29,10 +31,17 @@ def read_recipe(source: checks.PathLike | Mapping[str, Any], overrides: Override
     where = "The recipe" if isinstance(source, Mapping) else str(source)
     try:
         data: Any = source if isinstance(source, Mapping) else _parsed(source)
-        config = OmegaConf.create(_plain(data))
-        for key, value in _pairs(overrides):
-            for place in _places(config, _key(key)):
-                OmegaConf.update(config, place, _plain(value), merge=False)
+        config: Any = OmegaConf.create(_plain(data))
+        pairs = [(_path(key), value) for key, value in _pairs(overrides)]
+        # An override of the run's length replaces the recipe's, in whichever unit that is.
+        if any(path in _RUN_LENGTHS for path, _ in pairs) and OmegaConf.is_dict(
+            config.get("trainer")
+        ):
+            for _, key in _RUN_LENGTHS:
+                config["trainer"].pop(key, None)
+        for path, value in pairs:
+            for place in _places(config, ".".join(path)):
+                OmegaConf.update(config, place, _plain(value, path), merge=False)
         data = OmegaConf.to_container(config)
     except UnicodeDecodeError as error:
         raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
@@ -86,23 +95,36 @@ def _places(config: Any, key: str) -> list[str]:
     return [key] if rest[0].isdigit() else [f"eval.{n}.{rest}" for n in range(len(config["eval"]))]
 
 
-def _key(key: Any) -> str:
-    return str(key).strip().lower().replace("-", "_")
+def _key(key: Any, parents: tuple[str, ...]) -> str:
+    """Spell a key one way. Keys inside a library's option, such as ``rank_pattern``, stay."""
+    if len(parents) > 1 and parents[0] in ALIASES:
+        return str(key)
+    name = str(key).strip().lower().replace("-", "_")
+    return ALIASES.get(".".join(parents), {}).get(name, name)
 
 
-def _plain(value: Any) -> Any:
+def _path(dotted: Any) -> tuple[str, ...]:
+    path: tuple[str, ...] = ()
+    for key in str(dotted).split("."):
+        path += (_key(key, path),)
+    return path
+
+
+def _plain(value: Any, path: tuple[str, ...] = ()) -> Any:
     """Spell all keys one way, so that an override meets the key that it replaces."""
     if isinstance(value, Mapping):
-        if len(found := {_key(key): _plain(v) for key, v in value.items()}) < len(value):
+        if len(found := {_key(key, path): v for key, v in value.items()}) < len(value):
             raise InputError(f"The recipe gives a key twice among: {', '.join(map(str, value))}")
-        return found
+        return {key: _plain(v, (*path, key)) for key, v in found.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, path) for item in value]
     return str(value) if isinstance(value, os.PathLike) else value
 
 
 def _fault(error: Any) -> str:
-    place, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    # pydantic also names the member of a union that failed, as in "function-before[...]".
+    place = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+    message = error["msg"].removeprefix("Value error, ")
     if error["type"] not in ("missing", "value_error"):
         message += f", and is {error['input']!r}"
     return f"{place}: {message}" if place else message

@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+FORMAT_VERSION = 1
+
 
 class SourceSummary(TypedDict):
     """How many ``sequences`` were read of a source, and how many were ``drawn`` from those."""
@@ -36,7 +38,7 @@ class Span(TypedDict):
 
 
 class MemoryEstimate(TypedDict):
-    """The estimated peak of a training step on each device, in bytes: the sum, and its parts."""
+    """The estimated peak of a training step on each device, in bytes, and its parts."""
 
     total: int
     parts: dict[str, int]

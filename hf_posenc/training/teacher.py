@@ -4,60 +4,56 @@
 next token is also a far less noisy target than the one token that the text gives.
 """
 
-import contextlib
-from collections.abc import Iterator
+import copy
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import DistillationTarget, head_inputs
 from hf_posenc.forward.tails import Prefix
-from hf_posenc.patching.api import patched
-from hf_posenc.patching.modes import evaluating
+from hf_posenc.patching.api import patch
 from hf_posenc.schemes.auto import Auto
-from hf_posenc.training.batches import Example
 
 
 class Teacher:
-    """It uses the weights of the peft model that it teaches, and has a ``share`` of the loss.
+    """A second tree of modules on the student's weights, patched once, with the adapter off.
 
-    ``taught``, shaped like the targets, is false where the text alone teaches.
+    In its methods, ``distilled`` is shaped like the targets, and false where only the text counts.
+
+    Args:
+        student: A peft model, which is left as it is.
+        scheme: The teacher's scheme.
+        weight: The teacher's part of the loss.
+
+    Raises:
+        InputError: The scheme does not work on this model.
     """
 
-    def __init__(self, model: Any, scheme: Auto, share: float) -> None:
-        self._model, self._scheme, self._share = model, scheme, share
-        self._prefix = Prefix(model)
+    def __init__(self, student: Any, scheme: Auto, weight: float) -> None:
+        # Switching the adapter off freezes its parameters, so those get objects of their own.
+        shared = {
+            id(p): nn.Parameter(p.detach(), requires_grad=False) if p.requires_grad else p
+            for p in student.parameters()
+        }
+        self._model, self._weight = copy.deepcopy(student, shared).eval(), weight
+        self._model.base_model.disable_adapter_layers()
         try:
-            with self._in_charge():
-                pass
-        except ValueError as error:
+            patch(self._model, scheme)
+        except InputError as error:
             raise InputError(f"auto cannot teach here, so set distillation=0: {error}") from error
+        self._prefix = Prefix(self._model)
 
-    @contextlib.contextmanager
-    def _in_charge(self) -> Iterator[None]:
-        model = self._model
-        with (
-            torch.no_grad(),
-            evaluating(model),
-            model.disable_adapter(),
-            patched(model, self._scheme),
-        ):
-            yield
+    @torch.no_grad()
+    def on_batch(self, inputs: dict[str, Tensor], distilled: Tensor) -> DistillationTarget:
+        """Return the target for a batch of the model's ``inputs``."""
+        states = head_inputs(self._model, use_cache=False, **inputs)
+        return DistillationTarget(states, self._weight * distilled)
 
-    def on_batch(self, inputs: Example, taught: torch.Tensor) -> DistillationTarget:
-        with self._in_charge():
-            return DistillationTarget(
-                head_inputs(self._model, use_cache=False, **inputs), self._share * taught
-            )
-
-    def on_tail(
-        self, ids: torch.Tensor, taught: torch.Tensor, *, first: bool
-    ) -> DistillationTarget:
-        """Teach the end of ``ids``. The ``first`` tail begins a new sequence."""
+    def on_tail(self, ids: Tensor, distilled: Tensor, *, first: bool) -> DistillationTarget:
+        """Return the target for the end of ``ids``. The ``first`` tail begins a new sequence."""
         if first:
             self._prefix = Prefix(self._model)
-        with self._in_charge():
-            return DistillationTarget(
-                self._prefix.head_inputs(ids, taught.shape[1]), self._share * taught
-            )
+        states = self._prefix.head_inputs(ids, distilled.shape[1])
+        return DistillationTarget(states, self._weight * distilled)

@@ -1,6 +1,8 @@
 """Load a model for training, and choose the weights that move."""
 
 import importlib.util
+import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,54 @@ from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import load_outline
 from hf_posenc.training.recipe import Weights
 
+ALL_LINEAR = "all-linear"
 
-def check_weights(weights: Weights, outline: Any) -> None:
-    """Refuse settings that cannot work, before any weights are loaded."""
+
+def trainable_outline(name: str, weights: Weights) -> Any:
+    """Return the model as ``trainable`` will, but on the meta device, with no weights loaded.
+
+    Raises:
+        InputError: The settings cannot work on this model.
+    """
+    outline = load_outline(name)
     if weights.kind == "qlora" and importlib.util.find_spec("bitsandbytes") is None:
         raise InputError("QLoRA needs bitsandbytes: pip install 'hf-posenc[qlora]'")
     names = _linear_names(outline)
     for target in weights.targets:
-        if (known := checks.known_name(target, names, "layer in weights.targets:")) != target:
+        if target.isidentifier() and target not in names:
+            known = checks.known_name(target, names, "layer in weights.targets:")
             raise InputError(f"In weights.targets, write {target!r} as {known!r}")
+    for key, patterns in _patterns(weights).items():
+        for pattern in patterns:
+            if not any(_matches(pattern, module) for module, _ in outline.named_modules()):
+                raise InputError(f"{pattern!r} in weights.{key} matches no layer of this model")
+    if weights.kind == "full":
+        return outline
+    try:
+        config = _lora(weights, outline)
+        # The other initialisations read the weights.
+        config.init_lora_weights = True
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            adapted = peft.get_peft_model(outline, config)
+    except (ImportError, TypeError, ValueError) as error:
+        raise InputError(f"peft refuses the options under weights: {error}") from error
+    if isinstance(adapted.get_output_embeddings(), peft.tuners.lora.LoraLayer):
+        raise InputError("weights.targets matches the output head, which cannot be a target")
+    return adapted
+
+
+def _patterns(weights: Weights) -> dict[str, list[str]]:
+    """Return the names of layers that peft would pass over in silence if they matched nothing."""
+    keys = ("modules_to_save", "rank_pattern", "alpha_pattern")
+    found = {key: list(weights.passed_on.get(key, ())) for key in keys}
+    return found | {"targets": [name for name in weights.targets if name != ALL_LINEAR]}
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return module.endswith(pattern) or bool(re.fullmatch(rf"(.*\.)?({pattern})", module))
+    except re.error as error:
+        raise InputError(f"{pattern!r} under weights is no regular expression: {error}") from error
 
 
 def _linear_names(model: Any) -> list[str]:
@@ -83,15 +124,30 @@ def _lora(weights: Weights, model: Any) -> peft.LoraConfig:
         if (weights.embeddings and module is embeddings)
         or (weights.norms and "Norm" in type(module).__name__)
     }
+    given, targets = weights.passed_on, weights.targets or [ALL_LINEAR]
+    whole |= set(given.pop("modules_to_save", ()))
+    if "runtime_config" in given:
+        given["runtime_config"] = peft.LoraRuntimeConfig(**given["runtime_config"])
+    # peft takes one string for a regular expression, and a list for the ends of names.
+    is_pattern = len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0])
+    usual = {
+        "task_type": "CAUSAL_LM",
+        "ensure_weight_tying": weights.embeddings and model.config.tie_word_embeddings,
+    }
     return peft.LoraConfig(
-        task_type="CAUSAL_LM",
         r=weights.rank,
         lora_alpha=weights.alpha,
         lora_dropout=weights.dropout,
-        target_modules=weights.targets or "all-linear",
+        target_modules=targets[0] if is_pattern else targets,
         modules_to_save=sorted(whole) or None,
-        ensure_weight_tying=weights.embeddings and model.config.tie_word_embeddings,
+        **usual | given,
     )
+
+
+def _target_names(targets: Any, outline: Any) -> Any:
+    if targets == ALL_LINEAR:
+        return _linear_names(outline)
+    return targets if isinstance(targets, str) else _last_parts(targets)
 
 
 def _check_same(own: Any, weights: Weights, name: str) -> None:
@@ -100,6 +156,9 @@ def _check_same(own: Any, weights: Weights, name: str) -> None:
     outline = load_outline(name)
     either = _lora(Weights(embeddings=True, norms=True), outline).modules_to_save
 
+    given = weights.passed_on.keys() - {"modules_to_save", "runtime_config"}
+    either += _last_parts(weights.passed_on.get("modules_to_save", ()))
+
     def settings(config: Any) -> dict[str, Any]:
         targets, whole = config.target_modules, _last_parts(config.modules_to_save or ())
         return {
@@ -107,7 +166,8 @@ def _check_same(own: Any, weights: Weights, name: str) -> None:
             "alpha": config.lora_alpha,
             "dropout": config.lora_dropout,
             "embeddings and norms": [part for part in whole if part in either],
-            "targets": _linear_names(outline) if isinstance(targets, str) else _last_parts(targets),
+            "targets": _target_names(targets, outline),
+            **{key: getattr(config, key) for key in sorted(given)},
         }
 
     for key, value in settings(own).items():

@@ -1,0 +1,84 @@
+"""How a run is spread over devices, as the recipe or ``accelerate launch`` says."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import ParallelismConfig
+from accelerate.utils import TorchContextParallelConfig, parse_flag_from_env
+
+from hf_posenc.errors import InputError
+from hf_posenc.runs.devices import Placement
+from hf_posenc.schemes.base import Scheme
+from hf_posenc.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """A run's ``devices``, how many of them share one copy of the weights (``shards``) and one
+    sequence (``cp_size``), whether FSDP is on, and the recipe's ``config`` for Trainer, if any."""
+
+    devices: int
+    shards: int
+    cp_size: int
+    fsdp: bool
+    config: Any
+
+    @property
+    def dp_size(self) -> int:
+        """How many different batches are trained on at once."""
+        return self.devices // self.cp_size
+
+    @classmethod
+    def of(cls, recipe: Recipe, placement: Placement) -> "Parallelism":
+        """Return the recipe's layout, or else the launcher's.
+
+        Raises:
+            InputError: The launcher asks for tensor or sequence parallelism, or for DeepSpeed's
+                sharded weights.
+        """
+        processes, own = placement.processes, None
+        if given := recipe.trainer.parallelism_config:
+            handler = TorchContextParallelConfig(given.cp_comm_strategy)
+            sizes = given.model_dump(exclude={"cp_comm_strategy"})
+            own = ParallelismConfig(**sizes, cp_handler=handler if given.cp_size > 1 else None)
+        launched = parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG")
+        config = own or (ParallelismConfig() if launched else None)
+        if config and config.tp_size * config.sp_size > 1:
+            raise InputError("Training takes no tp_size or sp_size. Use dp_shard_size and cp_size.")
+        if os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3":
+            raise InputError(
+                "The chunked loss cannot read weights that DeepSpeed shards. Use FSDP."
+            )
+        fsdp = bool(processes.sharded or recipe.trainer.passed_on.get("fsdp"))
+        if config is None or config.total_size == 1:
+            return cls(processes.count, processes.count if fsdp else 1, 1, fsdp, None)
+        shards = config.dp_shard_size * config.cp_size
+        return cls(config.total_size, shards, config.cp_size, fsdp or shards > 1, own)
+
+    def check(self, recipe: Recipe, scheme: Scheme | None, outline: Any, attention: Any) -> None:
+        """Raise ``InputError`` for what cannot be sharded in this way."""
+        unshardable = recipe.batches.kind == "tails" or recipe.distillation
+        if self.fsdp and (unshardable or (scheme and scheme.replaces_rope)):
+            raise InputError("FSDP takes no tails, distillation or encodings. Use plain processes.")
+        if self.cp_size == 1:
+            return
+        if scheme and not scheme.is_static:
+            raise InputError(
+                f"Context parallelism needs a static method, such as yarn; got {scheme.name}"
+            )
+        if attention not in (None, "sdpa"):
+            raise InputError("Context parallelism needs attn_implementation=sdpa")
+        config = outline.config.get_text_config()
+        kinds = getattr(config, "layer_types", None)
+        if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
+            raise InputError("Context parallelism needs a model with no sliding window")
+
+    def check_launched(self, processes: int) -> None:
+        """Raise ``InputError`` unless there is one process for each device."""
+        if processes != self.devices:
+            raise InputError(
+                f"The parallelism_config is for {self.devices} devices, and {processes} "
+                f"{'is' if processes == 1 else 'are'} in use. Start it with accelerate launch "
+                f"--num_processes {self.devices} -m hf_posenc train, or change its sizes."
+            )
