@@ -1,10 +1,18 @@
+import gc
+
 import pytest
 import tiny
 import torch
+from training_runs import tiny_recipe
 
 from hf_posenc.cli.main import main
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Each run collects garbage a few times, which would go through all imported modules.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +22,12 @@ def model_folder(tmp_path_factory):
     tiny.model(max_position_embeddings=256).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    """Four steps of LoRA on a tiny Llama, from a window of 32 to 128."""
+    return tiny_recipe(tmp_path_factory.mktemp("base"))
 
 
 @pytest.fixture

@@ -90,6 +90,10 @@ def test_distillation_adds_the_gradient_of_the_divergence_from_auto(family, tail
     expected = gradients(model, (0.25 * own + 0.75 * divergence).where(taught[80:], own).mean())
 
     teacher, inputs = Teacher(model, auto, 0.75), ids[:, :-1]
+    monkeypatch.delattr("hf_posenc.patching.api.switch")
+    assert {p.data_ptr() for p in teacher._model.parameters()} <= {
+        p.data_ptr() for p in model.parameters()
+    }
     if tails:
         teacher.on_tail(tiny.tokens(30, seed=1), taught[None, :9], first=True)
         teacher.on_tail(ids[:, :50], taught[None, :9], first=True)

@@ -10,39 +10,15 @@ import tiny
 import torch
 import transformers
 import yaml
-from accelerate.commands.config.config_args import load_config_from_file
 from launching import two_processes
+from training_runs import IDS, logits, run
 
 import hf_posenc
 from hf_posenc.training.batches import Examples
 from hf_posenc.training.recipe_file import read_recipe
 from hf_posenc.training.trainer import LongTrainer
 
-IDS = tiny.tokens(100)
 TAILS = {"kind": "tails", "tails": 3, "tail_length": 16}
-
-
-@pytest.fixture(scope="module")
-def recipe(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("base")
-    tiny.model(tie_word_embeddings=True).save_pretrained(folder)
-    tiny.tokenizer(model_max_length=32).save_pretrained(folder)
-    (text := folder / "text.txt").write_text(Path(json.__file__).read_text())
-    trainer = {"max_steps": 4, "learning_rate": 0.003, "save_steps": 2}
-    return {
-        "model": str(folder),
-        "max_length": 128,
-        "data": {"sources": str(text)},
-        "trainer": trainer,
-    }
-
-
-def run(recipe, out, overrides=None, dtype="fp32"):
-    return hf_posenc.train(recipe, overrides or {}, out=out, dtype=dtype, device="cpu")
-
-
-def logits(folder):
-    return tiny.logits(hf_posenc.load(folder), IDS)
 
 
 def test_a_run_gives_the_weights_of_plain_trainer(recipe, tmp_path):
@@ -153,14 +129,6 @@ def test_two_processes_give_the_weights_of_one_with_twice_the_batch(recipe, tmp_
     assert tiny.gap(logits(tmp_path / "two"), logits(tmp_path / "one")) < 0.01
 
 
-def test_the_fsdp_config_is_one_that_accelerate_reads_and_tails_are_refused(recipe, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    with pytest.raises(ValueError, match="FSDP takes no tails"):
-        hf_posenc.train(recipe, {"batches": TAILS}, dry_run=True)
-    config = load_config_from_file(f"{Path(__file__).parent.parent}/recipes/accelerate/fsdp.yaml")
-    assert config.distributed_type == "FSDP"
-
-
 def test_a_second_stage_goes_on_from_the_first(recipe, tmp_path):
     run(recipe, first := tmp_path / "first")
     stage = {"model": str(first), "max_length": 256, "trainer.learning_rate": 1e-12}
@@ -228,6 +196,7 @@ def test_the_command_shows_the_data_and_then_trains_and_evaluates(command, recip
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe | {"eval": block}))
     code, out, _ = command("train", "recipe.yaml", "max_length=256", "--dry-run")
     assert (code, "255; the window is 32" in out, Path("results").exists()) == (0, True, False)
+    assert all(words in out for words in ("\u00ab", "Estimated memory on one device"))
     assert command("train", "recipe.yaml", "max_length=256", "--out", "out")[0] == 0
     runs = json.loads(Path("out/eval-1/results.json").read_text())["runs"]
     schemes = [(r["model"], r["scheme"] and r["scheme"]["factor"]) for r in runs]

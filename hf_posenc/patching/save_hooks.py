@@ -144,7 +144,7 @@ def _is_peft_model(candidate: Any) -> bool:
 def rank() -> int:
     """Return the rank of this process among those that train or hold one model."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.getrank() if distributed else 0
+    return torch.distributed.get_rank() if distributed else 0
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -17,12 +17,14 @@ from hf_posenc.schemes import registry
 from hf_posenc.training import card, running
 from hf_posenc.training.arguments import choose_placement
 from hf_posenc.training.hub import Repository
+from hf_posenc.training.parallelism import restoring_environment
 from hf_posenc.training.plan import TrainingPlan
 from hf_posenc.training.recipe import Data, Recipe, Source
 from hf_posenc.training.recipe_file import Overrides, as_yaml, read_recipe
 from hf_posenc.training.summary import TrainingSummary
 
 
+@restoring_environment()
 def train(
     recipe: checks.PathLike | Mapping[str, Any],
     overrides: Overrides = (),
@@ -87,7 +89,7 @@ def train(
         summary |= running.trained(plan, folder, repository, shown=shown)  # type: ignore[typeddict-item]
         summary["evaluations"] = []
         # An evaluation may fail. It then neither holds back the result nor erases earlier scores.
-        if is_main_process and not (folder.path / "training.json").exists():
+        if is_main_process and checked.eval and not (folder.path / "training.json").exists():
             _write(checked, summary, folder)
         blocks = zip(checked.eval, plan.eval_lengths, strict=True)
         for number, (block, lengths) in enumerate(blocks, 1):

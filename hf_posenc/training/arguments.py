@@ -1,5 +1,6 @@
 """A recipe's ``trainer`` block as ``TrainingArguments``."""
 
+import importlib.util
 import math
 import os
 import warnings
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainingArguments, integrations
+from transformers import Trainer, TrainingArguments, get_scheduler, integrations
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
@@ -101,6 +102,19 @@ def training_arguments(
         # One process would copy the model to every GPU, and the hooks on its head with it.
         found._n_gpu = 1
     return found
+
+
+def check_optimizer(args: TrainingArguments, outline: Any) -> None:
+    """Raise ``InputError`` for what Trainer would only find out once the weights are loaded."""
+    if args.use_liger_kernel and importlib.util.find_spec("liger_kernel") is None:
+        raise InputError("trainer.use_liger_kernel needs liger-kernel, which is not installed")
+    try:
+        Trainer.get_optimizer_cls_and_kwargs(args, outline)
+        optimizer = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+        steps = args.get_warmup_steps(args.max_steps), args.max_steps
+        get_scheduler(args.lr_scheduler_type, optimizer, *steps, args.lr_scheduler_kwargs)
+    except (ImportError, TypeError, ValueError) as error:
+        raise InputError(f"Trainer refuses the optimizer or its schedule: {error}") from error
 
 
 def _count_in_steps(given: dict[str, Any], examples: Examples) -> None:

@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 
 from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import UNSCORED, token_losses
+from hf_posenc.saving import encoding_weights
+from hf_posenc.saving.sources import Source
 
 Batch = dict[str, Any]
 if TYPE_CHECKING:
@@ -111,6 +113,19 @@ class ChunkedLossMixin(_Base):
                 "attention_mask": torch.ones_like(padded),
             }
         return super()._prepare_context_parallel_inputs(model, inputs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._load_encoding(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._load_encoding(self.state.best_model_checkpoint)
+
+    def _load_encoding(self, folder: str) -> None:
+        """peft loads only its own parameters, and an encoding's lie in a file beside them."""
+        if hasattr(model := self.accelerator.unwrap_model(self.model), "peft_config"):
+            encoding_weights.read_from_adapter(model, Source(str(folder)))
 
 
 def _shift_labels(batch: Batch) -> Tensor:

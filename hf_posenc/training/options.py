@@ -28,6 +28,12 @@ ALIASES = {
 }
 """The libraries' other names for a recipe's own keys."""
 
+_LOG_LEVELS = ("passive", "detail", "debug", "info", "warning", "error", "critical")
+_CHOICES = {
+    "log_level": _LOG_LEVELS,
+    "log_level_replica": _LOG_LEVELS,
+    "metric_for_best_model": ("loss", "eval_loss"),
+}
 _INEXACT = "a resumed run would not reach the same weights"
 _RECORDED = "peft records it by itself"
 _UNMERGEABLE = "such an adapter cannot be merged into the model for an export"
@@ -121,6 +127,8 @@ def typed(block: str, name: str, value: Any) -> Any:
         allowed, reason = REFUSED[block][name]
         if value not in allowed:
             raise InputError(f"{name}{f'={value}' * bool(allowed)} is refused: {reason}")
+    if name in _CHOICES:
+        return checks.known_name(value, _CHOICES[name], name)
     for kind in kinds:
         if isinstance(kind, enum.EnumMeta):
             # YAML reads the strategy "no" as false.

@@ -1,6 +1,8 @@
 """How a run is spread over devices, as the recipe or ``accelerate launch`` says."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,23 @@ from hf_posenc.errors import InputError
 from hf_posenc.runs.devices import Placement
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.training.recipe import Recipe
+
+
+@contextlib.contextmanager
+def restoring_environment() -> Iterator[None]:
+    """Undo what a run under FSDP sets, which accelerate would apply to the process's next run."""
+    before = {
+        key: os.environ.get(key)
+        for key in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING")
+    }
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,8 @@ class Parallelism:
 
     def check_launched(self, processes: int) -> None:
         """Raise ``InputError`` unless there is one process for each device."""
+        if self.fsdp and self.devices == 1 and "LOCAL_RANK" not in os.environ:
+            raise InputError("FSDP needs several processes. Start it with accelerate launch.")
         if processes != self.devices:
             raise InputError(
                 f"The parallelism_config is for {self.devices} devices, and {processes} "

@@ -20,7 +20,7 @@ from hf_posenc.saving.folders import load_outline, load_tokenizer
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.training import memory, weights
-from hf_posenc.training.arguments import training_arguments
+from hf_posenc.training.arguments import check_optimizer, training_arguments
 from hf_posenc.training.batches import Examples
 from hf_posenc.training.parallelism import Parallelism
 from hf_posenc.training.recipe import Evaluation, Recipe
@@ -73,6 +73,7 @@ class TrainingPlan:
             with _in_eval_block():
                 Plan(settings, tokenizer, short_length=None, window=window)
         arguments = training_arguments(recipe.trainer, examples, placement, parallelism, out)
+        check_optimizer(arguments, adapted)
         needed = memory.estimate(
             *(recipe, adapted, data["longest"], placement.dtype, parallelism),
             eager=placement.attn_implementation == "eager",

@@ -51,7 +51,8 @@ def read_recipe(source: checks.PathLike | Mapping[str, Any], overrides: Override
     try:
         return Recipe.model_validate(data)
     except ValidationError as error:
-        raise InputError(f"{where}: {'; '.join(map(_fault, error.errors()))}") from error
+        faults = {_place(fault): _fault(fault) for fault in reversed(error.errors())}
+        raise InputError(f"{where}: {'; '.join(reversed(faults.values()))}") from error
 
 
 def as_yaml(recipe: Recipe) -> str:
@@ -121,10 +122,13 @@ def _plain(value: Any, path: tuple[str, ...] = ()) -> Any:
     return str(value) if isinstance(value, os.PathLike) else value
 
 
-def _fault(error: Any) -> str:
+def _place(error: Any) -> str:
     # pydantic also names the member of a union that failed, as in "function-before[...]".
-    place = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
-    message = error["msg"].removeprefix("Value error, ")
+    return ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+
+
+def _fault(error: Any) -> str:
+    place, message = _place(error), error["msg"].removeprefix("Value error, ")
     if error["type"] not in ("missing", "value_error"):
         message += f", and is {error['input']!r}"
     return f"{place}: {message}" if place else message

@@ -13,8 +13,6 @@ from hf_posenc.errors import InputError
 from hf_posenc.forward.tails import Prefix
 from hf_posenc.patching import settings
 from hf_posenc.runs.folder import RunFolder
-from hf_posenc.saving import encoding_weights
-from hf_posenc.saving.sources import Source
 from hf_posenc.training import checkpoints
 from hf_posenc.training.batches import Examples, collate, plain_example
 from hf_posenc.training.hub import Repository
@@ -106,18 +104,6 @@ class LongTrainer(ChunkedLossMixin, Trainer):
             "losses": [steps[step] for step in sorted(steps)],
             "held_out_losses": [list(pair) for pair in held_out.items()],
         }
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        self._load_encoding(Path(resume_from_checkpoint))
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._load_encoding(Path(self.state.best_model_checkpoint))
-
-    def _load_encoding(self, folder: Path) -> None:
-        if hasattr(model := self.accelerator.unwrap_model(self.model), "peft_config"):
-            encoding_weights.read_from_adapter(model, Source(str(folder)))
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         path = checkpoints.path_of(self._folder, step := self.state.global_step)

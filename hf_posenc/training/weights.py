@@ -49,7 +49,12 @@ def trainable_outline(name: str, weights: Weights) -> Any:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             adapted = peft.get_peft_model(outline, config)
     except (ImportError, TypeError, ValueError) as error:
-        raise InputError(f"peft refuses the options under weights: {error}") from error
+        raise InputError(
+            f"peft refuses the options under weights: {str(error).splitlines()[0]}"
+        ) from error
+    layers = [m for m in adapted.modules() if isinstance(m, peft.tuners.lora.LoraLayer)]
+    if config.lora_bias and any(getattr(m.base_layer, "bias", None) is None for m in layers):
+        raise InputError("weights.lora_bias is refused: a layer with no bias cannot merge it")
     if isinstance(adapted.get_output_embeddings(), peft.tuners.lora.LoraLayer):
         raise InputError("weights.targets matches the output head, which cannot be a target")
     return adapted
