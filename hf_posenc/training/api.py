@@ -86,7 +86,7 @@ def train(
             if checked.trainer.passed_on.get("push_to_hub"):
                 repository = Repository(checked.trainer, folder.path)
         shown = progress and is_main_process
-        summary |= running.trained(plan, folder, repository, shown=shown)  # type: ignore[typeddict-item]
+        summary |= running.trained(plan, folder, repository, shown=shown)
         summary["evaluations"] = []
         # An evaluation may fail. It then neither holds back the result nor erases earlier scores.
         if is_main_process and checked.eval and not (folder.path / "training.json").exists():

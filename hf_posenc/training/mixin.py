@@ -72,12 +72,13 @@ class ChunkedLossMixin(_Base):
         return losses.sum() / (num_items_in_batch or max(len(losses), 1))
 
     def _token_losses(self, model: Any, targets: Tensor, inputs: Batch, **options: Any) -> Tensor:
+        keywords: dict[str, Any] = options | inputs | {"use_cache": False}
         return token_losses(
             self.accelerator.unwrap_model(model),
             targets,
             through=model,
             label_smoothing=self.args.label_smoothing_factor,
-            **options | inputs | {"use_cache": False},
+            **keywords,
         )
 
     def prediction_step(

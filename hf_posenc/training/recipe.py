@@ -180,7 +180,7 @@ class TrainerOptions(OpenPart):
     seed: Whole = 0
     parallelism_config: ParallelismOptions | None = None
     # A recipe is written into the result and its card, which may be shared.
-    hub_token: str | None = Field(None, exclude=True, repr=False)
+    hub_token: str | None = Field(default=None, exclude=True, repr=False)
 
     @property
     def epochs(self) -> float | None:

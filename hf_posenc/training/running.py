@@ -55,7 +55,7 @@ def trained(
     # The first process reads the folder for all, once it has claimed it.
     ((finished, step),) = processes.gather([_state_of(folder)] if processes.rank == 0 else [])
     if finished:
-        return finished  # type: ignore[no-any-return]
+        return finished
     started = time.monotonic()
     shown = shown and plan.arguments.disable_tqdm
     with progress_bar(plan.examples.steps - step, shown=shown) as advance:
