@@ -19,7 +19,7 @@ test-oldest: $(OLDEST)/ready
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c "import transformers; print(transformers.__version__)"
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p xdist -n 2 \
 		tests/test_static.py tests/test_by_query.py tests/test_patching.py tests/test_saving.py \
-		tests/test_answers.py
+		tests/test_answers.py tests/test_continuous_batching.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from transformers import DynamicCache, GenerationMixin
 
 from hf_posenc.patching.caches.positions import ATTRIBUTE
 from hf_posenc.patching.caches.streaming import StreamingCache, streaming_cache
+from hf_posenc.patching.paged import init_continuous_batching
 from hf_posenc.patching.routing import CACHE_NAMES, Router, cache_in
 
 PREFILL_CHUNK = {"cpu": 2048}
@@ -60,6 +61,8 @@ class _Override:
     def remove(self) -> None:
         if (model := self._model()) is not None:
             vars(model).pop(self._name, None)
+            # A persistent manager has this scheme's keys in its cache, and makes no masks.
+            model.destroy_cached_continuous_batching_manager()
 
 
 def override_generation(model: Any, router: Router) -> list[Any]:
@@ -133,4 +136,5 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "_prepare_cache_for_generation": _prepare_cache,
     "_prefill": _prefill,
     "_update_model_kwargs_for_generation": _update_model_kwargs,
+    "init_continuous_batching": init_continuous_batching,
 }

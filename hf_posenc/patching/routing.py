@@ -24,6 +24,7 @@ from hf_posenc.patching.caches.positions import ATTRIBUTE, CachedPositions
 from hf_posenc.patching.caches.streaming import StreamingCache, StreamingLayer
 from hf_posenc.patching.layer_probe import Layer, probe, probing
 from hf_posenc.patching.layer_specs import layer_specs
+from hf_posenc.patching.paged import PAGED_CACHES, PagedBatch
 from hf_posenc.patching.rotary_info import RotaryInfo
 from hf_posenc.schemes.encoding import POSITIONS, Inputs, OnEmbeddings
 from hf_posenc.schemes.regions import NO_END, RegionScheme
@@ -96,7 +97,11 @@ class Router:
         rows = len(weights[POSITIONS]) if POSITIONS in weights else NO_END
         shown = bool(kwargs.get("output_attentions"))
         metadata: AttentionMetadata
-        if cached is not None and compiled_step.applies(cached, tokens) and not shown:
+        if isinstance(cache, PAGED_CACHES):
+            cached, metadata = CachedPositions(), PagedBatch(cache, kwargs)
+            self._move_to(decoder, tokens.device)
+            self._check_length(metadata.most + 1, rows)
+        elif cached is not None and compiled_step.applies(cached, tokens) and not shown:
             metadata = compiled_step.begin(cached, cache, mask, position_ids)
             if rows < NO_END:
                 torch._assert_async((metadata.position_ids < rows).all(), "Past the table's end")
@@ -113,9 +118,7 @@ class Router:
     def _begin(
         self, decoder: Any, cache: Any, tokens: Tensor, mask: Any, position_ids: Any, rows: int
     ) -> tuple[CachedPositions, HostMetadata]:
-        if not self.layers or tokens.device != self.device:
-            self.layers, self.device = self.layers or probe(decoder, self.rotary), tokens.device
-            self.use(self.scheme)
+        self._move_to(decoder, tokens.device)
         if cache is not None:
             changes.check_cache(cache)
         cached = getattr(cache, ATTRIBUTE, None) or CachedPositions()
@@ -126,12 +129,7 @@ class Router:
                 "the position of each. Hide tokens with the attention_mask instead, or use a "
                 "static method such as yarn."
             )
-        if metadata.most >= rows:
-            raise InputError(
-                f"The input has reached {metadata.most + 1} tokens, and the table of positions "
-                f"holds {rows}. Patch the model with the same method and a larger max_length."
-            )
-        self.length_warning.check(metadata.most + 1)
+        self._check_length(metadata.most + 1, rows)
         cached.covered = None
         if cached.capacity is not None and not cached.is_lost:
             covers = metadata.layout, cached.capacity, self._edges
@@ -139,6 +137,19 @@ class Router:
         if isinstance(cache, StreamingCache):
             cache.prepare_call(cached.layout)
         return cached, metadata
+
+    def _move_to(self, decoder: Any, device: torch.device) -> None:
+        if not self.layers or device != self.device:
+            self.layers, self.device = self.layers or probe(decoder, self.rotary), device
+            self.use(self.scheme)
+
+    def _check_length(self, length: int, rows: int) -> None:
+        if length > rows:
+            raise InputError(
+                f"The input has reached {length} tokens, and the table of positions "
+                f"holds {rows}. Patch the model with the same method and a larger max_length."
+            )
+        self.length_warning.check(length)
 
     def _embed(self, decoder: Any, kwargs: dict[str, Any], weights: Mapping[str, Tensor]) -> Tensor:
         ids, x = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
@@ -156,7 +167,7 @@ class Router:
         call: _Call = kwargs[_KEYWORD]
         if isinstance(call.metadata, DecodeMetadata):
             compiled_step.finish(call.cached, call.cache, call.metadata)
-        else:
+        elif not isinstance(call.metadata, PagedBatch):
             _finish(call, output)
 
 
@@ -219,6 +230,8 @@ def _attention_forward(
     if isinstance(metadata := call.metadata, DecodeMetadata):
         rotated = rotated_keys.for_compiled_step(call.cached, k, layer.index, layer.spec, metadata)
         out = attend(q, k, v, layer, metadata, None if k.requires_grad else rotated)
+    elif isinstance(metadata, PagedBatch):
+        out = metadata.attend(q, k, v, layer)
     else:
         out, attn_weights = _attend_from_host(q, k, v, layer, call)
     return out.transpose(1, 2).contiguous(), attn_weights
