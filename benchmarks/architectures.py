@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from hf_posenc.patching.api import record_of
 WORKS, SAYS_SO, REFUSED, WRONG = "works", "changes nothing, and says so", "refused", "wrong"
 OUTCOMES = (WORKS, SAYS_SO, REFUSED, WRONG)
 TOLERANCE = 2e-3
-IDS = torch.randint(3, 200, (1, 2 * WINDOW + 8), generator=torch.Generator().manual_seed(0))
+IDS = torch.randint(3, 200, (1, 4 * WINDOW - 8), generator=torch.Generator().manual_seed(0))
 Results = dict[str, dict[str, tuple[str, str]]]
 
 
@@ -49,9 +50,9 @@ def require_same(found: Tensor, expected: Tensor, what: str) -> None:
         raise AssertionError(f"{what} is off by {difference:.2g}")
 
 
-def generated(model: Any) -> tuple[Tensor, Tensor]:
-    """Return the logits of decoding across the end of the window, and those of one pass."""
-    prompt, steps = IDS[:, : WINDOW - 2], 5
+def generated(model: Any, length: int) -> tuple[Tensor, Tensor]:
+    """Return the logits of decoding after a prompt of some length, and those of one pass."""
+    prompt, steps = IDS[:, :length], 4
     made = model.generate(
         input_ids=prompt,
         attention_mask=torch.ones_like(prompt),
@@ -64,16 +65,17 @@ def generated(model: Any) -> tuple[Tensor, Tensor]:
     return torch.stack(made.logits, 1), logits(model, made.sequences[:, :-1])[:, -steps:]
 
 
-def check_cache(model: Any, stock: Any) -> None:
-    try:
-        require_same(*generated(model), "decoding with a cache")
-    except Exception:
-        # A few architectures fail this without a patch.
-        with contextlib.suppress(Exception):
-            require_same(*generated(stock), "")
-            stock = None
-        if stock is None:
-            raise
+def check_cache(model: Any) -> None:
+    """Decode across the end of the window, and far past it."""
+    for length in (WINDOW - 2, IDS.shape[1]):
+        require_same(*generated(model, length), "decoding with a cache")
+
+
+def passes(check: Callable[[], object]) -> bool:
+    with contextlib.suppress(Exception):
+        check()
+        return True
+    return False
 
 
 def check_saving(name: str, model: Any, expected: Tensor) -> None:
@@ -93,18 +95,18 @@ def check_saving(name: str, model: Any, expected: Tensor) -> None:
 def check_rotation(name: str) -> None:
     """Check how our attention rotates each layer, against the architecture's own attention.
 
-    Under dynamic-yarn at factor 2, tokens that all stand past the window get static YaRN.
+    Under dynamic-ntk at factor 2, tokens that all stand past the window get static NTK at 3.
     """
     config, changes = tiny.config(name).get_text_config(), {}
     if "rope_theta" in config.rope_parameters:
         # Static methods scale local layers too, and the others only those that see past the window.
         keys = ("sliding_window", "attention_window_size", "attention_chunk_size")
         changes = {key: 4 * WINDOW for key in keys if vars(config).get(key)}
-    model, ids = hf_posenc.patch(tiny.model(name, **changes), "yarn", factor=2), IDS[:, :16]
+    model, ids = hf_posenc.patch(tiny.model(name, **changes), "ntk", factor=3), IDS[:, :16]
     start = hf_posenc.describe(model).original_length
     far = {"position_ids": torch.arange(16)[None] + start, "attention_mask": torch.ones_like(ids)}
     expected = logits(model, ids, **far)
-    hf_posenc.patch(model, "dynamic-yarn", factor=2)
+    hf_posenc.patch(model, "dynamic-ntk", factor=2)
     require_same(logits(model, ids, **far), expected, "the rotation in our attention")
 
 
@@ -138,9 +140,12 @@ def trial(name: str, method: str) -> tuple[str, str]:
     if (gap(found, base) > TOLERANCE) == bool(excuses):
         raise AssertionError(f"the logits move by {gap(found, base):.2g}, with {excuses}")
     if not static:
-        require_same(found[:, :WINDOW], base[:, :WINDOW], "the window")
+        # PaliGemma counts its positions from 1.
+        require_same(found[:, : WINDOW - 1], base[:, : WINDOW - 1], "the window")
         check_rotation(name)
-    check_cache(model, tiny.model(name))
+    # A few architectures decode inexactly without a patch.
+    if not passes(lambda: check_cache(model)) and passes(lambda: check_cache(tiny.model(name))):
+        check_cache(model)
     if not logits(hf_posenc.unpatch(model)).equal(base) or model.config.to_dict() != config:
         raise AssertionError("unpatch does not give the model back")
     check_saving(name, hf_posenc.patch(model, method, factor=4), found)

@@ -17,10 +17,11 @@ WRAPPERS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 MOST_PARAMETERS = 30_000_000
 
 _KEYS_BY_SIZE = {
-    0: "num_nextn_predict_layers mtp_num_layers num_kv_shared_layers num_mtp_layers",
+    0: "num_nextn_predict_layers mtp_num_layers num_mtp_layers",
     1: "n_group topk_group n_shared_experts num_shared_experts first_k_dense_replace "
     "num_dense_layers mamba_n_groups n_groups",
-    2: "num_attention_heads num_heads n_heads num_experts_per_tok moe_topk moe_k top_k_experts "
+    2: "num_kv_shared_layers "
+    "num_attention_heads num_heads n_heads num_experts_per_tok moe_topk moe_k top_k_experts "
     "num_experts_per_token linear_num_key_heads linear_num_value_heads index_n_heads "
     "encoder_attention_heads "
     "zero_expert_num o_groups swa_num_attention_heads",
@@ -46,6 +47,8 @@ _KEY_HEADS = ("num_key_value_heads", "num_global_key_value_heads", "swa_num_key_
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD}
 _MIXED = ["linear_attention", "full_attention"] * 2
+_SLIDING = ["sliding_attention", "full_attention"] * 2
+_WIDE = {layer: {"head_dim": 2 * HEAD} for layer in (1, 3)}
 _NO_HEAD_DIM = ("hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl_text", "ministral")
 CHANGES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -55,8 +58,10 @@ CHANGES: dict[str, dict[str, Any]] = {
     },
     "deepseek_v2": _EXPERTS,
     "dory": {"n_input_layers": 1, "n_recurrent_layers": None, "n_output_layers": 1}
-    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4},
+    | {"layer_types": _SLIDING, "num_hidden_layers": 4},
     "dots1": _EXPERTS,
+    "gemma3n_text": {"layer_types": _SLIDING},
+    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": _SLIDING, "per_layer_config": _WIDE},
     "granitemoehybrid": {"layer_types": _MIXED, "position_embedding_type": "rope"},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
     **{name: {"head_dim": HEAD} for name in _NO_HEAD_DIM},
@@ -112,6 +117,8 @@ def model(name: str, **changes: Any) -> Any:
             # Gates and output projections that start at zero would hide the attention.
             if weight.ndim > 1 or not weight.any() or "sink" in key:
                 weight.normal_(std=0.15)
+            else:
+                weight.mul_(1 + torch.randn_like(weight) / 4)
     return built.eval()
 
 

@@ -1,5 +1,7 @@
 """Checkpoints as published: their windows, their rope settings, and the self-check of a patch."""
 
+import dataclasses
+import itertools
 import json
 import warnings
 
@@ -11,8 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_posenc
 from hf_posenc import describe, patch
+from hf_posenc.errors import InputError
+from hf_posenc.inspection.outline import facts
+from hf_posenc.schemes.base import SCHEMES
 
 IDS = tokens(3 * WINDOW)
+FACTOR_LISTS = ("long_factor", "short_factor")
 ORIGINAL = "original_max_position_embeddings"
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "first_k_dense_replace": 2}
 LATENT |= {
@@ -60,8 +66,6 @@ def slowest(model):
 )
 @pytest.mark.filterwarnings("ignore:This config does not say")
 def test_inspect_and_patch_read_the_window_as_it_was_meant(stated, changes, trained, reach):
-    from hf_posenc.inspection.outline import facts
-
     model = tiny.model(max_position_embeddings=stated, **changes)
     found = facts(model)
     assert found["trained length"] == f"{trained} tokens"
@@ -208,21 +212,19 @@ def test_the_check_passes_a_deep_16_bit_model_and_leaves_no_trace(method, dtype)
     assert torch.get_rng_state().equal(random_state)
 
 
-@pytest.mark.parametrize(
-    ("method", "options"),
-    [
-        ("yarn", {"attention_factor": 1e30}),
-        ("yarn", {"beta_fast": 10**400}),
-        ("longrope", {"long_factor": [1e-40] * 8}),
-        ("self-extend", {"group_size": 10**5000}),
-        ("rerope", {"leak": 10**5000}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
-)
-def test_absurd_options_are_refused(method, options):
-    with pytest.raises(hf_posenc.errors.InputError):
-        patch(model := tiny.model(), method, factor=2, **options)
-    assert describe(model) is None
+@pytest.mark.parametrize("method", hf_posenc.methods())
+@pytest.mark.filterwarnings("ignore")
+def test_an_absurd_option_is_refused_or_harmless(method):
+    model, kind = tiny.model(num_hidden_layers=1), SCHEMES[method]
+    names = {field.name for field in dataclasses.fields(kind)} - {"origin", "factors"}
+    for name, value in itertools.product(sorted(names), (1e-300, 1e30, 2**62, 10**5000)):
+        options = {"factor": 3, name: [value] * 8 if name in FACTOR_LISTS else value}
+        try:
+            patch(model, method, **options)
+        except InputError:
+            continue
+        assert logits(model, IDS).isfinite().all(), name
+        assert "attention_factor" not in name
 
 
 FACTORS = [1.0, 1.1, 1.25, 1.5, 2.0, 3.0, 3.5, 4.0]

@@ -119,7 +119,11 @@ class Layout:
         return _search(self.order, self._last[0] // STRIDE * STRIDE + positions + 1)
 
     def intervals(
-        self, region: AttentionRegion, queries: int, sliding_window: int | None
+        self,
+        region: AttentionRegion,
+        queries: int,
+        sliding_window: int | None,
+        is_chunked: bool = False,
     ) -> Intervals:
         """Find the keys that a region gives to the tokens in the last ``queries`` slots."""
         order, count, seen = self.order, self.count, self.slots - queries
@@ -128,7 +132,8 @@ class Layout:
         low = _search(order, document + np.maximum(region.first_key(p), 0))
         high = _search(order, document + np.minimum(region.last_key(p), p) + 1)
         if sliding_window is not None:
-            oldest = np.maximum(count[:, seen:] - sliding_window + 1, 1)
+            earlier = (count[:, seen:] - 1) % sliding_window if is_chunked else sliding_window - 1
+            oldest = np.maximum(count[:, seen:] - earlier, 1)
             low = np.maximum(low, _search(count, oldest))
         active = self.unmasked(seen) & (p >= region.start) & (p < region.stop) & (low < high)
         rows = np.arange(len(order))[:, None]

@@ -153,7 +153,9 @@ class HostMetadata(AttentionMetadata):
             return []
         if (name := (part.span_id, fused)) not in self._shared:
             rows = FUSED_ROWS[k.device.type] if fused else PORTABLE_ROWS
-            intervals = self.layout.intervals(part.region, self.queries, spec.sliding_window)
+            intervals = self.layout.intervals(
+                part.region, self.queries, spec.sliding_window, spec.is_chunked
+            )
             self._shared[name] = self._cutter.cut(intervals, rows, fused=fused)
         tiles: list[Tile] = self._shared[name]
         return tiles
@@ -182,19 +184,20 @@ class DecodeMetadata(AttentionMetadata):
         if self.covered[1] <= part.region.start or self.covered[0] >= part.region.stop:
             return []
         if (name := (part.span_id, k.shape[2])) not in self._shared:
-            self._shared[name] = self._tile(part.region, spec.sliding_window, k)
+            self._shared[name] = self._tile(part.region, spec, k)
         return [self._shared[name]]
 
-    def _tile(self, region: AttentionRegion, sliding_window: int | None, k: Tensor) -> DeviceTile:
+    def _tile(self, region: AttentionRegion, spec: LayerSpec, k: Tensor) -> DeviceTile:
         order, p, size = self.order, self.position_ids, self.order.shape[1]
         document = order[:, self.slot] - p
         first = document + region.first_key(p).clamp(min=0)
         last = document + region.last_key(p).minimum(p)
         mask = self.mask & (order >= first) & (order <= last)
         mask = mask & (p >= region.start) & (p < region.stop)
-        if sliding_window is not None:
+        if (window := spec.sliding_window) is not None:
             count = self.mask.cumsum(1)
-            mask = mask & (count > count[:, self.slot] - sliding_window)
+            earlier = (count[:, self.slot] - 1) % window if spec.is_chunked else window - 1
+            mask = mask & (count >= count[:, self.slot] - earlier)
         if k.shape[2] < size:
             slots = torch.arange(k.shape[2], device=p.device) + self.first_slot(k)
             return DeviceTile(mask[:, slots], slots.expand(len(p), -1))

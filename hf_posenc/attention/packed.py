@@ -133,8 +133,8 @@ class PagedMetadata(AttentionMetadata):
         if (name := (part.span_id, width)) not in self._shared:
             region, p = part.region, self._positions
             low = np.maximum(region.first_key(p), 0)
-            if spec.sliding_window is not None:
-                low = np.maximum(low, p + 1 - spec.sliding_window)
+            if (window := spec.sliding_window) is not None:
+                low = np.maximum(low, p - (p % window if spec.is_chunked else window - 1))
             high = np.minimum(region.last_key(p), p) + 1
             counts = np.where((p >= region.start) & (p < region.stop), high - low, 0)
             most = GATHERED_ENTRIES.get(k.device.type, GATHERED_ENTRIES_ELSEWHERE) // width or 1

@@ -42,6 +42,7 @@ class LayerSpec:
         sliding_window: How many tokens it sees, if not all.
         kv_heads: The number of its key/value heads.
         encoding: The encoding that makes its scores, if any.
+        is_chunked: Whether it sees its own chunk of ``sliding_window`` tokens, as in Llama 4.
     """
 
     regions: Sequence[HeadRegion]
@@ -51,12 +52,14 @@ class LayerSpec:
     sliding_window: int | None
     kv_heads: int
     encoding: OnScores | None = None
+    is_chunked: bool = False
 
     def with_regions(self, regions: Sequence[AttentionRegion], device: torch.device) -> "LayerSpec":
         """Return the spec with these regions, and with all frequencies on a device."""
         own, found = (_table_id(self.table), self.pairing), []
+        local = self.sliding_window, self.is_chunked
         for region in regions:
-            span = region.start, region.stop, region.first_key, region.last_key, self.sliding_window
+            span = region.start, region.stop, region.first_key, region.last_key, local
             query = own, _rotation_id(region.query), region.log_n_window
             query_id = repr((query, region.temperature and (region.temperature, span)))
             key_id = repr((own, _rotation_id(region.key)))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from hf_posenc.errors import InputError
@@ -68,7 +69,10 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
         )
     earlier = (describe(model), weights), (state.saved, state.saved_weights)
     if no_weights := weightless.has_no_weights(decoder):
-        switch(weightless.runnable_copy(model), resolved, check=True)
+        with torch.device("cpu"):
+            # Inside accelerate's init_empty_weights, an encoding would get no values to run with.
+            if not (resolved.replaces_rope and weightless.new_weights_are_empty()):
+                switch(weightless.runnable_copy(model), resolved, check=True)
     switch(model, resolved, parameters.carried(resolved, earlier), check=not no_weights)
     config = original_config(model)
     _warn_of_limits(resolved, rotary, config)

@@ -88,7 +88,7 @@ def _prepare_cache(
     chosen = cache_in(model_kwargs) is not None or generation_config.cache_implementation
     assisted = generation_mode == "assisted_generation" or generation_config.is_assistant
     result = method(generation_config, model_kwargs, generation_mode, *args, **kwargs)
-    for name in () if chosen or assisted else CACHE_NAMES:
+    for name in () if chosen or assisted or not router.keeps_keys else CACHE_NAMES:
         if type(model_kwargs.get(name)) is DynamicCache:
             model_kwargs[name] = streaming_cache(model_kwargs[name], router.specs)
     return result

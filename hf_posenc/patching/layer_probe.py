@@ -1,7 +1,8 @@
 """Learn how each attention layer uses its rotary embedding, by running two tokens through it."""
 
+import collections
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,9 @@ class Layer:
         sliding_window: How many tokens it sees, if not all.
         kv_heads: The number of key heads that it hands to the attention function.
         rotary_offset: The first rotated dimension of a head. Latent attention rotates the last.
+        is_chunked: Whether ``sliding_window`` is the size of fixed chunks, as in Llama 4.
+        gets_keywords: Whether the keywords of the decoder's call reach its attention function.
+        repeats: Whether it attends more than once in a call, with other keys or values.
     """
 
     table_type: str | None
@@ -38,6 +42,9 @@ class Layer:
     sliding_window: int | None
     kv_heads: int
     rotary_offset: int = 0
+    is_chunked: bool = False
+    gets_keywords: bool = True
+    repeats: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,28 +58,51 @@ class _Call:
     keywords: dict[str, Any]
 
 
-_CALLS: ContextVar[list[_Call]] = ContextVar(NAME)
+@dataclass(frozen=True)
+class _Findings:
+    """The calls of one probe, and for each mask its window and whether that is a chunk."""
+
+    calls: list[_Call] = field(default_factory=list)
+    masks: list[tuple[int | None, bool] | None] = field(default_factory=list)
+
+    def pattern(self, mask: Any) -> tuple[int | None, bool] | None:
+        """Return what a stand-in for a mask stands for, or None for any other mask."""
+        is_ours = isinstance(mask, Tensor) and mask.numel() == 1 and mask.dtype == torch.long
+        return self.masks[int(mask)] if is_ours else None
+
+
+_FINDINGS: ContextVar[_Findings] = ContextVar(NAME)
 
 
 def _record(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    _CALLS.get().append(_Call(module, q.float().cpu(), k.float().cpu(), attention_mask, kwargs))
+    call = _Call(module, q.float().cpu(), k.float().cpu(), attention_mask, kwargs)
+    _FINDINGS.get().calls.append(call)
     # With no attention output, both rows stay equal in every layer, up to their rotation.
     return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[-1]), None
 
 
-def _window_as_mask(
+def _record_mask(
     *, mask_function: Any, local_size: int | None = None, device: Any = "cpu", **_: Any
 ) -> Tensor:
-    """Stand in for a mask: 0 for full attention, else the window, or -1 if it is not causal."""
-    zero = torch.zeros(1, dtype=torch.long, device=device)
-    sees_ahead = bool(mask_function(zero, zero, zero, zero + 1))
-    return torch.full((1, 1, 1, 1), -1 if sees_ahead else local_size or 0, device=device)
+    """Note whether a mask is causal, sliding or chunked. Return its number in its place."""
+    size = local_size or _DISTANCE
+    slots = torch.tensor([0, 1, size - 1, size, size + 1, 2 * size - 1, 2 * size], device=device)
+    zero, query, key = slots[:1], slots[:, None], slots[None]
+    causal = key <= query
+    patterns = {
+        (None, False): causal,
+        (local_size, False): causal & ((query - key < size) | (local_size is None)),
+        (size, True): causal & (query // size == key // size),
+    }
+    seen, masks = mask_function(zero, zero, query, key), _FINDINGS.get().masks
+    masks.append(next((name for name, own in patterns.items() if (own == seen).all()), None))
+    return torch.full((1, 1, 1, 1), len(masks) - 1, device=device)
 
 
 AttentionInterface.register(NAME, _record)
-AttentionMaskInterface.register(NAME, _window_as_mask)
+AttentionMaskInterface.register(NAME, _record_mask)
 
 
 def probing(config: Any) -> bool:
@@ -95,11 +125,10 @@ def probe(decoder: Any, rotary: RotaryInfo) -> dict[int, Layer]:
     """
     config, name = decoder.config, type(decoder).__name__
     inputs = trial_inputs(decoder, [[0, 1], [_DISTANCE, _DISTANCE + 1]])
-    calls: list[_Call] = []
-    token = _CALLS.set(calls)
+    token = _FINDINGS.set(findings := _Findings())
     try:
         with trial_run(decoder), attention_implementation(config, NAME):
-            decoder.forward(**inputs)
+            decoder.forward(**inputs, **{NAME: True})
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -107,16 +136,26 @@ def probe(decoder: Any, rotary: RotaryInfo) -> dict[int, Layer]:
             f"{name} does not run with another attention function ({error}). {STATIC_ONLY}"
         ) from error
     finally:
-        _CALLS.reset(token)
+        _FINDINGS.reset(token)
 
     layers: dict[int, Layer] = {}
-    for call in calls:
-        if reason := _unsupported(call):
+    counts = collections.Counter(vars(call.module).get("layer_idx") for call in findings.calls)
+    for call in findings.calls:
+        pattern = findings.pattern(call.mask)
+        if reason := _unsupported(call, pattern):
             raise InputError(f"{type(call.module).__name__} {reason}. {STATIC_ONLY}")
-        layer = _traits(call, rotary, config)
-        if layers.setdefault(vars(call.module)["layer_idx"], layer) != layer:
+        assert pattern is not None
+        index = vars(call.module)["layer_idx"]
+        layer = replace(
+            _rotation(call, rotary, config),
+            sliding_window=pattern[0],
+            is_chunked=pattern[1],
+            gets_keywords=NAME in call.keywords,
+            repeats=counts[index] > 1,
+        )
+        if layers.setdefault(index, layer) != layer:
             raise InputError(f"{name} attends in two ways within one layer. {STATIC_ONLY}")
-    if not calls:
+    if not layers:
         raise InputError(f"{name} does not use transformers' attention interface. {STATIC_ONLY}")
     if not any(layer.pairing for layer in layers.values()):
         raise InputError(
@@ -126,31 +165,27 @@ def probe(decoder: Any, rotary: RotaryInfo) -> dict[int, Layer]:
     return layers
 
 
-def _unsupported(call: _Call) -> str | None:
+def _unsupported(call: _Call, mask_pattern: object) -> str | None:
     """Return what a layer does that our attention would lose."""
     tensors = {key for key, value in call.keywords.items() if isinstance(value, Tensor)}
     if extra := sorted(tensors - _KNOWN_TENSORS):
         return f"selects or biases its keys by {', '.join(extra)}"
-    if not isinstance(call.mask, Tensor) or call.mask.numel() != 1:
-        return "builds an attention mask of its own"
-    if call.mask < 0:
-        return "lets tokens see later ones"
-    if not isinstance(vars(call.module).get("layer_idx"), int):
+    if mask_pattern is None:
+        return "has an attention mask that is not causal, sliding or chunked"
+    if not isinstance(index := vars(call.module).get("layer_idx"), int) or index < 0:
         return "does not say which layer it is"
     if call.query.shape[2] != 2 or call.key.shape[2] != 2:
         return "attends over other keys than those of its tokens"
     return None
 
 
-def _traits(call: _Call, rotary: RotaryInfo, config: Any) -> Layer:
+def _rotation(call: _Call, rotary: RotaryInfo, config: Any) -> Layer:
     """Find the rotation that takes the first row's keys and queries to the second's."""
-    window, index = int(call.mask) or None, vars(call.module)["layer_idx"]
+    index = vars(call.module)["layer_idx"]
     layer_types = getattr(config, "layer_types", None) or []
     layer_type = layer_types[index] if index < len(layer_types) else None
-    if layer_type == "chunked_attention":
-        raise InputError(f"This model attends in chunks. {STATIC_ONLY}")
     table_type = None if None in rotary.ropes else layer_type
-    unrotated = Layer(table_type, None, window, kv_heads=call.key.shape[1])
+    unrotated = Layer(table_type, None, None, kv_heads=call.key.shape[1])
     guesses = []
     if table_type in rotary.ropes:
         spare = call.key.shape[-1] - rotary.ropes[table_type].width

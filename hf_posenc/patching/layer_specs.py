@@ -42,6 +42,7 @@ def layer_specs(
             check_regions(regions, layer.kv_heads, scheme.name)
             traits = layer.pairing, layer.rotary_offset, layer.sliding_window, layer.kv_heads
             encoding = cast(OnScores, scheme) if scheme.changes_scores else None
-            alike[name] = LayerSpec((), rope.table, *traits, encoding).with_regions(regions, device)
+            spec = LayerSpec((), rope.table, *traits, encoding, layer.is_chunked)
+            alike[name] = spec.with_regions(regions, device)
         specs[index] = alike[name]
     return specs

@@ -18,7 +18,7 @@ from hf_posenc.attention.attend import RotatedKeys, attend, attention_weights
 from hf_posenc.attention.metadata import AttentionMetadata, DecodeMetadata, HostMetadata
 from hf_posenc.attention.spec import LayerContext, LayerSpec
 from hf_posenc.errors import InputError
-from hf_posenc.patching import parameters
+from hf_posenc.patching import parameters, relay
 from hf_posenc.patching.caches import changes, compiled_step, rotated_keys
 from hf_posenc.patching.caches.positions import ATTRIBUTE, CachedPositions
 from hf_posenc.patching.caches.streaming import StreamingCache, StreamingLayer
@@ -45,9 +45,11 @@ class _Call:
         cached: CachedPositions,
         weights: Mapping[str, Tensor],
         output_attentions: bool,
+        keeps_keys: bool,
     ) -> None:
         self.metadata, self.specs, self.cache, self.cached = metadata, specs, cache, cached
         self.weights, self.output_attentions = weights, output_attentions
+        self.keeps_keys = keeps_keys
 
 
 class Router:
@@ -60,12 +62,28 @@ class Router:
         self.specs: dict[int, LayerSpec] = {}
         self.device = torch.device("cpu")
         self.memo: dict[str, Any] = {}
+        self.relays: list[Any] = []
+        self.keeps_keys = False
         self.length_warning = LengthWarning(decoder.config, scheme.target_length)
         offloaded = any(hasattr(module, "_hf_hook") for module in decoder.modules())
         # A model with no weights yet cannot be probed before its first call.
         if offloaded or not any(parameter.is_meta for parameter in decoder.parameters()):
-            self.layers = probe(decoder, rotary)
-            self.use(scheme)
+            self._probe(decoder)
+
+    def _probe(self, decoder: Any) -> None:
+        layers = probe(decoder, self.rotary)
+        changes.check_own_cache(decoder.config)
+        self.layers = layers
+        self.use(self.scheme)
+        unreached = [index for index, layer in self.layers.items() if not layer.gets_keywords]
+        self.relays = relay.hook_layers(decoder, unreached)
+        # Rotated keys are kept by the index of their layer, which must then stand for one set.
+        self.keeps_keys = not any(layer.repeats for layer in self.layers.values())
+
+    def remove(self) -> None:
+        """Take the hooks off the decoder's layers."""
+        while self.relays:
+            self.relays.pop().remove()
 
     def use(self, scheme: RegionScheme) -> None:
         """Attend by another resolved scheme from now on, as a search does for each candidate."""
@@ -101,6 +119,11 @@ class Router:
             cached, metadata = CachedPositions(), PagedBatch(cache, kwargs)
             self._move_to(decoder, tokens.device)
             self._check_length(metadata.most + 1, rows)
+            if not self.keeps_keys:
+                raise InputError(
+                    "The layers of this model attend several times in a call, so only the static "
+                    "methods, such as yarn, run under continuous batching. Use generate."
+                )
         elif cached is not None and compiled_step.applies(cached, tokens) and not shown:
             metadata = compiled_step.begin(cached, cache, mask, position_ids)
             if rows < NO_END:
@@ -108,10 +131,16 @@ class Router:
         else:
             cached, metadata = self._begin(decoder, cache, tokens, mask, position_ids, rows)
         kwargs["position_ids"] = metadata.position_ids
+        if "logits_to_keep" in self.arguments:
+            # Given a number, Gemma 4 drops queries part way, and slices a 4-D mask to match.
+            kwargs["logits_to_keep"] = slice(None)
         if self.scheme.changes_embeddings:
             kwargs["inputs_embeds"] = self._embed(decoder, kwargs, weights)
             kwargs["input_ids"], weights = None, {}
-        kwargs[_KEYWORD] = _Call(metadata, self.specs, cache, cached, weights, shown)
+        call = _Call(metadata, self.specs, cache, cached, weights, shown, self.keeps_keys)
+        kwargs[_KEYWORD] = call
+        if self.relays:
+            kwargs["position_ids"] = relay.tagged(metadata.position_ids, call)
         return (), kwargs
 
     @torch.compiler.disable
@@ -139,8 +168,10 @@ class Router:
         return cached, metadata
 
     def _move_to(self, decoder: Any, device: torch.device) -> None:
-        if not self.layers or device != self.device:
-            self.layers, self.device = self.layers or probe(decoder, self.rotary), device
+        if not self.layers:
+            self._probe(decoder)
+        if device != self.device:
+            self.device = device
             self.use(self.scheme)
 
     def _check_length(self, length: int, rows: int) -> None:
@@ -211,8 +242,7 @@ def _attention_forward(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """The function that transformers calls in each attention layer."""
-    call: _Call | None = kwargs.get(_KEYWORD)
-    if call is None:
+    if not isinstance(call := kwargs.get(_KEYWORD, attention_mask), _Call):
         raise InputError(
             "This layer was run without its patched decoder. Call the model itself, and not its "
             "layers or the decoder's forward method."
@@ -243,9 +273,10 @@ def _attend_from_host(
 ) -> tuple[Tensor, Tensor | None]:
     metadata, layers = cast(HostMetadata, call.metadata), getattr(call.cache, "layers", ())
     rotated: RotatedKeys = {}
+    keeps_keys = call.cache is not None and call.keeps_keys
     if layer.index < len(layers) and isinstance(layers[layer.index], StreamingLayer):
         rotated = rotated_keys.for_streaming_cache(call.cached, k, v, layer, metadata)
-    elif call.cache is not None and not (torch.is_grad_enabled() or call.cache.offloading):
+    elif keeps_keys and not (torch.is_grad_enabled() or call.cache.offloading):
         rotated = rotated_keys.for_whole_cache(call.cached, k, layer, metadata)
     elif call.cache is not None:
         call.cached.rotated.pop(layer.index, None)

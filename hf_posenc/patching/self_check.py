@@ -7,8 +7,10 @@ compared on equal inputs, and rounding does not add up over a deep 16-bit model.
 
 import contextlib
 import functools
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,8 +23,9 @@ from hf_posenc.errors import InputError
 from hf_posenc.patching import layer_probe, settings
 from hf_posenc.patching.modes import attention_implementation, trial_inputs, trial_run
 from hf_posenc.patching.rotary import Rotary, put_modules
-from hf_posenc.patching.rotary_info import RotaryInfo, find_decoder, local_window, rotary_modules
+from hf_posenc.patching.rotary_info import RotaryInfo, find_decoder, rotary_modules
 from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.rope import RopeTable
 
 _REFERENCE = "hf_posenc_reference"
 _NEAR = 4
@@ -81,7 +84,7 @@ class SelfCheck:
         for entry in dict.fromkeys((_outermost(model, self._decoder), self._decoder)):
             self._entry = entry
             try:
-                with self._own_frequencies():
+                with self._frequencies(self._rotary.tables):
                     self._expected = self._run(_REFERENCE)
                 return
             except InputError as error:
@@ -102,7 +105,7 @@ class SelfCheck:
         own = {name: getattr(config, name) for name in written}
         try:
             config.update(written)
-            with self._own_frequencies():
+            with self._frequencies(self._rotary.tables):
                 moved = self._distance(self._run(_REFERENCE), slice(None))
         finally:
             config.update(own)
@@ -112,8 +115,11 @@ class SelfCheck:
                 f"that {self._scheme.name} changes. Scale them in the model's config instead."
             )
 
-    def finish(self) -> str | None:
+    def finish(self, layers: Collection[layer_probe.Layer]) -> str | None:
         """After the patch: check the model.
+
+        Args:
+            layers: The traits of its attention layers, if the scheme brings its own attention.
 
         Returns:
             A warning, if the patch rightly changes nothing or could not be checked.
@@ -134,7 +140,7 @@ class SelfCheck:
                 "Choose values nearer to the defaults."
             )
         if scheme.is_static:
-            if self._distance(found, slice(None)) == 0 and self._frequencies_moved():
+            if self._distance(found, slice(None)) == 0 and self._ignores_rotary():
                 raise InputError(
                     f"{scheme.name} changes nothing, because the layers of {name} do not use its "
                     "shared rotary embedding. If the model has no RoPE, run it unpatched."
@@ -148,12 +154,12 @@ class SelfCheck:
                 f"{scheme.name} would change short inputs too (a layer's output by {moved:.2%}), "
                 f"because {name} attends in a way of its own. {layer_probe.STATIC_ONLY}"
             )
-        if seen := self._local_only():
+        if seen := _local_only(layers, self._rotary.rope.window):
             return (
                 f"{scheme.name} changes nothing in this model: every layer with a rotary embedding "
                 f"sees only the last {seen} tokens, which fit in its window."
             )
-        if _keeps_window(scheme) and self._distance(found, slice(None)) <= _ROUNDING:
+        if self._distance(found, slice(None)) <= _ROUNDING:
             return f"With these options, {scheme.name} changes nothing in this model."
         return None
 
@@ -167,13 +173,13 @@ class SelfCheck:
     @property
     def _tolerance(self) -> float:
         exact = all(x.dtype.itemsize >= 4 and x.is_cpu for x in self._expected)
+        exact &= torch.get_float32_matmul_precision() != "medium"
         return _TOLERANCE if exact else _LOW_PRECISION_TOLERANCE
 
     @contextlib.contextmanager
-    def _own_frequencies(self) -> Iterator[None]:
-        """Use the checkpoint's frequencies afresh: a cast may have rounded the stock module's."""
+    def _frequencies(self, tables: Mapping[str | None, RopeTable]) -> Iterator[None]:
+        """Rotate by these. The stock module serves no reference: a cast may have rounded it."""
         held = {path: self._decoder.get_submodule(path) for path in self._stock}
-        tables = self._rotary.tables
         put_modules(self._decoder, {p: Rotary(self._rotary, tables, m) for p, m in held.items()})
         try:
             yield
@@ -220,21 +226,17 @@ class SelfCheck:
         ]
         return max(changes)
 
-    def _frequencies_moved(self) -> bool:
-        """Whether the new frequencies differ by more than 16 bits could hide."""
-        own, last = self._rotary.rope.table, self._scheme.target_length - 1
-        new = self._decoder.rotary_emb.tables[self._rotary.scaled_type]
-        angle = float((new.inv_freq.cpu() - own.inv_freq.cpu()).abs().max()) * last
-        return max(angle, abs(new.attention_factor - own.attention_factor)) > 0.05
+    def _ignores_rotary(self) -> bool:
+        """Whether the layers stay finite when cos and sin are not, whatever their weights."""
+        broken = {k: replace(x, attention_factor=math.nan) for k, x in self._rotary.tables.items()}
+        with self._frequencies(broken):
+            return all(output.isfinite().all() for output in self._run(_REFERENCE))
 
-    def _local_only(self) -> int | None:
-        """Return how far the rotary layers see, if none sees beyond the window."""
-        window = self._rotary.rope.window
-        if (local_window(self._decoder.config) or window + 1) > window:
-            return None
-        layers = layer_probe.probe(self._decoder, self._rotary).values()
-        seen = max(layer.sliding_window or window + 1 for layer in layers if layer.pairing)
-        return seen if seen <= window else None
+
+def _local_only(layers: Collection[layer_probe.Layer], window: int) -> int | None:
+    """Return how far the rotary layers see, if none sees beyond the window."""
+    seen = max(layer.sliding_window or window + 1 for layer in layers if layer.pairing)
+    return seen if seen <= window else None
 
 
 def _keeps_window(scheme: Scheme) -> bool:

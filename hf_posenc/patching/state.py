@@ -138,7 +138,7 @@ def _install(
         state.hooks.append(KeptCache(model))
         if not scheme.is_static:
             hooks = state.router = routing.Router(decoder, cast(RegionScheme, scheme), rotary)
-            state.hooks += override_generation(model, hooks)
+            state.hooks += [hooks, *override_generation(model, hooks)]
             state.hooks.append(decoder.register_forward_pre_hook(hooks.before, with_kwargs=True))
             state.hooks.append(decoder.register_forward_hook(hooks.after, with_kwargs=True))
             state.implementation = config._attn_implementation
@@ -147,7 +147,8 @@ def _install(
         warning = routing.LengthWarning(config, scheme.target_length)
         state.hooks.append(decoder.rotary_emb.register_forward_pre_hook(warning, with_kwargs=True))
     settings.write(config, written, state.record)
-    if self_check is not None and (remark := self_check.finish()):
+    layers = state.router.layers.values() if state.router else ()
+    if self_check is not None and (remark := self_check.finish(layers)):
         warnings.warn(remark, stacklevel=4)
 
 

@@ -20,6 +20,11 @@ def has_no_weights(decoder: nn.Module) -> bool:
     return not offloaded and any(weight.is_meta for weight in decoder.parameters())
 
 
+def new_weights_are_empty() -> bool:
+    """Return whether a module that is built now gets its weights on the meta device."""
+    return bool(nn.LayerNorm(1).weight.is_meta)
+
+
 def runnable_copy(model: nn.Module) -> Any:
     """Return a copy of ``model`` on the CPU in fp32, whose large products are skipped."""
     generator = torch.Generator().manual_seed(0)
@@ -44,7 +49,7 @@ def runnable_copy(model: nn.Module) -> Any:
 def _is_costly_and_has_no_attention(module: nn.Module) -> bool:
     """Whether a module is a stack of experts, or a state-space mixer."""
     name, weights = type(module).__name__, module.parameters(recurse=False)
-    is_experts = "Expert" in name and any(weight.ndim == 3 for weight in weights)
+    is_experts = "Expert" in name and sum(weight.ndim == 3 for weight in weights) > 1
     return is_experts or (name.endswith("Mixer") and hasattr(module, "conv1d"))
 
 

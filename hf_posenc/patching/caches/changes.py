@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 from hf_posenc.errors import InputError
 
@@ -39,6 +39,18 @@ def check_cache(cache: Any) -> None:
         raise InputError(
             f"{type(cache).__name__} cannot give exact results with this method. Use DynamicCache "
             "or StaticCache, or a static method such as yarn, which takes any cache."
+        )
+
+
+def check_own_cache(config: Any) -> None:
+    """Refuse a model whose default cache selects among its keys."""
+    if (
+        odd := {type(layer).__name__ for layer in DynamicCache(config=config).layers}
+        - _EXACT_LAYERS
+    ):
+        raise InputError(
+            f"This model keeps its keys in a cache layer of its own ({min(odd)}). Use a static "
+            "method, such as yarn, which takes any cache."
         )
 
 
