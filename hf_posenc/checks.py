@@ -44,6 +44,11 @@ def number(
     return float(value)
 
 
+def multiplier(value: Any, name: str) -> float:
+    """Return a factor on cos and sin. Its square scales the scores, which must fit in fp16."""
+    return number(value, name, at_least=0.01, at_most=100)
+
+
 def whole(value: Any, name: str, *, at_least: int = 1, at_most: int | None = None) -> int:
     """Return an integer within the bounds. With no upper bound, it must fit in 64 bits."""
     at_most = 2**63 - 1 if at_most is None else at_most

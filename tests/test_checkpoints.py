@@ -15,7 +15,7 @@ import hf_posenc
 from hf_posenc import describe, patch
 from hf_posenc.errors import InputError
 from hf_posenc.inspection.outline import facts
-from hf_posenc.schemes.base import SCHEMES
+from hf_posenc.schemes import registry
 
 IDS = tokens(3 * WINDOW)
 FACTOR_LISTS = ("long_factor", "short_factor")
@@ -215,9 +215,9 @@ def test_the_check_passes_a_deep_16_bit_model_and_leaves_no_trace(method, dtype)
 @pytest.mark.parametrize("method", hf_posenc.methods())
 @pytest.mark.filterwarnings("ignore")
 def test_an_absurd_option_is_refused_or_harmless(method):
-    model, kind = tiny.model(num_hidden_layers=1), SCHEMES[method]
-    names = {field.name for field in dataclasses.fields(kind)} - {"origin", "factors"}
-    for name, value in itertools.product(sorted(names), (1e-300, 1e30, 2**62, 10**5000)):
+    model, kind = tiny.model(num_hidden_layers=1), type(registry.build(method, {}))
+    names = {field.name for field in dataclasses.fields(kind)} - {"factors", "retrieval_heads"}
+    for name, value in itertools.product(sorted(names), (1e-300, 1e30, 2**62, 10**400)):
         options = {"factor": 3, name: [value] * 8 if name in FACTOR_LISTS else value}
         try:
             patch(model, method, **options)

@@ -63,7 +63,7 @@ class Router:
         self.device = torch.device("cpu")
         self.memo: dict[str, Any] = {}
         self.relays: list[Any] = []
-        self.keeps_keys = False
+        self.needs_relay = self.keeps_keys = False
         self.length_warning = LengthWarning(decoder.config, scheme.target_length)
         offloaded = any(hasattr(module, "_hf_hook") for module in decoder.modules())
         # A model with no weights yet cannot be probed before its first call.
@@ -76,7 +76,7 @@ class Router:
         self.layers = layers
         self.use(self.scheme)
         unreached = [index for index, layer in self.layers.items() if not layer.gets_keywords]
-        self.relays = relay.hook_layers(decoder, unreached)
+        self.relays, self.needs_relay = relay.hook_layers(decoder, unreached), bool(unreached)
         # Rotated keys are kept by the index of their layer, which must then stand for one set.
         self.keeps_keys = not any(layer.repeats for layer in self.layers.values())
 
@@ -139,7 +139,7 @@ class Router:
             kwargs["input_ids"], weights = None, {}
         call = _Call(metadata, self.specs, cache, cached, weights, shown, self.keeps_keys)
         kwargs[_KEYWORD] = call
-        if self.relays:
+        if self.needs_relay:
             kwargs["position_ids"] = relay.tagged(metadata.position_ids, call)
         return (), kwargs
 

@@ -157,7 +157,7 @@ class SelfCheck:
         if seen := _local_only(layers, self._rotary.rope.window):
             return (
                 f"{scheme.name} changes nothing in this model: every layer with a rotary embedding "
-                f"sees only the last {seen} tokens, which fit in its window."
+                f"sees at most the last {seen} tokens, which fit in its window."
             )
         if self._distance(found, slice(None)) <= _ROUNDING:
             return f"With these options, {scheme.name} changes nothing in this model."

@@ -38,7 +38,7 @@ class Sinusoidal(OnEmbeddings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_option("scale", checks.number)
+        self.check_option("scale", checks.number, at_most=1e4)
 
     def embed(self, inputs: Inputs) -> Tensor:
         x, width = inputs.x, inputs.x.shape[-1]
@@ -131,7 +131,7 @@ class Floater(OnEmbeddings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_option("recursion", checks.flag)
-        self.check_option("scale", checks.number)
+        self.check_option("scale", checks.number, at_most=1e4)
 
     def initial_parameters(self, shape: Shape) -> dict[str, Tensor]:
         vectors = ("start", "b1", "b2") if self.recursion else ("start", "b1", "b2", "time")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
+from hf_posenc.lengths import LONGEST
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.factor_file import holds_lengths, longrope_magnitude, read_factors
 from hf_posenc.schemes.rope import Rope, RopeTable
@@ -22,7 +23,7 @@ def divisor_list(values: Any, name: str) -> tuple[float, ...]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str | dict) or not isinstance(values, Iterable):
         raise InputError(f"{name} must be a list of numbers; got {values!r}")
-    return tuple(checks.number(value, f"each entry of {name}") for value in values)
+    return tuple(checks.number(value, f"each entry of {name}", at_least=1e-3) for value in values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +41,9 @@ class LongRopeFactors(Scheme):
         super().__post_init__()
         self.check_option("long_factor", divisor_list)
         self.check_option("short_factor", divisor_list)
-        self.check_option("attention_factor", checks.number)
-        self.check_option("short_attention_factor", checks.number)
-        self.check_option("start_tokens", checks.whole, at_least=0)
+        self.check_option("attention_factor", checks.multiplier)
+        self.check_option("short_attention_factor", checks.multiplier)
+        self.check_option("start_tokens", checks.whole, at_least=0, at_most=LONGEST)
         if self.factors is not None and not isinstance(self.factors, str):
             if not hasattr(self.factors, "__fspath__"):
                 raise InputError("factors is the path of a file. Give a list as long_factor.")

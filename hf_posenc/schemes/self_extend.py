@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
-from hf_posenc.lengths import parse_length
+from hf_posenc.lengths import LONGEST, parse_length
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.regions import AttentionRegion, PositionMap, Rotation, Temperature
 from hf_posenc.schemes.remapped import NearFar, far_region, inside_window, near_region
@@ -72,7 +72,7 @@ class SelfExtend(NearFar):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_option("group_size", checks.whole)
+        self.check_option("group_size", checks.whole, at_most=LONGEST)
         self.check_option("retrieval_heads", head_choice)
         self.check_option("local_window", parse_length)
         self.check_option("sink_tokens", checks.whole, at_least=0)

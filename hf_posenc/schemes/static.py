@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
+from hf_posenc.lengths import LONGEST
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import Rope, RopeTable
 
@@ -65,7 +66,7 @@ def yarn_attention_factor(scale: float, slope: float = 1.0) -> float:
 def check_ramp(scheme: Scheme, low: str, high: str) -> None:
     """Check the two counts of rotations between which a method blends."""
     scheme.check_option(low, checks.number)
-    scheme.check_option(high, checks.number)
+    scheme.check_option(high, checks.number, at_most=LONGEST)
     if getattr(scheme, low) >= getattr(scheme, high):
         raise InputError(
             f"{low}={getattr(scheme, low):g} must be below {high}={getattr(scheme, high):g}"
@@ -220,8 +221,9 @@ class Yarn(YarnRamp, StaticScheme):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for option in ("attention_factor", "mscale", "mscale_all_dim"):
-            self.check_option(option, checks.number)
+        self.check_option("attention_factor", checks.multiplier)
+        for option in ("mscale", "mscale_all_dim"):
+            self.check_option(option, checks.number, at_most=100)
         if (self.mscale is None) != (self.mscale_all_dim is None):
             raise InputError("Give mscale and mscale_all_dim together; one alone has no effect")
 
