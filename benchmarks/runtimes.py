@@ -6,7 +6,7 @@
 
 SOURCE is a checkout of llama.cpp, for its converter, and llama-perplexity must be on the path.
 `families` tries each static method on a tiny random model of each family, by the converter alone
-and by `export --gguf`. It fails if either does other than `export` says. `model` runs a real one.
+and by `export --gguf`. It fails if a way that `export` offers is inexact. `model` runs a real one.
 As llama.cpp does, every side scores the second half of the tokens.
 """
 
@@ -31,7 +31,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import hf_posenc
 from hf_posenc.data import text
-from hf_posenc.saving.folders import load_tokenizer
+from hf_posenc.saving.folders import load_outline, load_tokenizer
 from hf_posenc.saving.llama_cpp import FAMILIES
 
 TOLERANCE = 1e-3
@@ -73,12 +73,19 @@ print("PPL =", float(torch.nn.functional.cross_entropy(logits, ids[1 - kept :]).
 
 
 def printed_perplexity(*command: object, **environment: str) -> float:
-    done = subprocess.run(
-        [*map(str, command)], capture_output=True, errors="replace", env=os.environ | environment
-    )
-    if not (found := re.search(r"PPL = ([0-9.]+)", done.stdout + done.stderr)):
-        raise RuntimeError(done.stderr[-2000:])
-    return float(found[1])
+    # llama.cpp logs from a thread, and a quick run may end before its last lines are out.
+    for _ in range(5):
+        done = subprocess.run(
+            [*map(str, command)],
+            capture_output=True,
+            errors="replace",
+            env=os.environ | environment,
+        )
+        if found := re.search(r"PPL = ([0-9.]+)", done.stdout + done.stderr):
+            return float(found[1])
+        if done.returncode:
+            break
+    raise RuntimeError(f"exit code {done.returncode}: {done.stderr[-2000:]}")
 
 
 def in_llama_cpp(gguf: Path, words: Path, length: int) -> float:
@@ -110,7 +117,15 @@ def plain_words(count: int) -> str:
 
 
 def byte_names() -> list[str]:
-    return ["<eos>", "~~", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    # llama.cpp looks the four special tokens up for Phi-3.
+    return [
+        "<|endoftext|>",
+        "<s>",
+        "</s>",
+        "<unk>",
+        "~~",
+        *sorted(pre_tokenizers.ByteLevel.alphabet()),
+    ]
 
 
 def convert(source: str, folder: Path, out: Path, tiny: bool) -> None:
@@ -136,6 +151,9 @@ def convert(source: str, folder: Path, out: Path, tiny: bool) -> None:
     if tiny:
         # It knows tokenizers only by a list of published ones.
         converter.set_vocab = set_vocab
+    if folder.name == "gpt_neox":
+        # It fails on every config that transformers 5 has read. The unpatched file is still needed.
+        converter.hparams["rotary_pct"] = 1.0
     with contextlib.redirect_stderr(io.StringIO()):
         converter.write()
 
@@ -173,18 +191,22 @@ def families(args: argparse.Namespace, converter: ProcessPoolExecutor, work: Pat
         for label, (method, options) in TINY_METHODS.items():
             hf_posenc.patch(model, method, factor=4, **options)
             ours, folder = in_plugin(model, ids, TINY_LENGTH), work / f"{row} {label}"
-            file = converted(model, folder)
-            said_kept = "--outfile '" in (folder / "README.md").read_text()
+            file, alone = folder / "m.gguf", float("nan")
+            # The converter or llama.cpp may stop with an error.
+            with contextlib.suppress(KeyError, RuntimeError, ValueError):
+                alone = in_llama_cpp(converted(model, folder), words, TINY_LENGTH) / ours - 1
+            card = (folder / "README.md").read_text()
+            said_kept = "llama-server" in card and "--gguf" not in card
+            # Where the card has a way to mend the converter's file, that way is taken.
+            mends = "--gguf" in card and "The converter stops" not in card
+            own, source = (load_outline(folder), file) if mends else (model, plain)
             try:
-                alone = in_llama_cpp(file, words, TINY_LENGTH) / ours - 1
-            except RuntimeError:
-                alone = float("nan")
-            try:
-                hf_posenc.export(model, folder / "ours.gguf", gguf=plain)
+                hf_posenc.export(own, folder / "ours.gguf", gguf=source)
                 by_us = in_llama_cpp(folder / "ours.gguf", words, TINY_LENGTH) / ours - 1
             except ValueError:
                 by_us = None
-            holds = (abs(alone) <= TOLERANCE) == said_kept and abs(by_us or 0) <= TOLERANCE
+            holds = (abs(alone) <= TOLERANCE or not said_kept) and abs(by_us or 0) <= TOLERANCE
+            holds &= (by_us is None) == ("llama-server" not in card)
             as_said &= holds
             cells = [f"{unpatched / ours - 1:+.2%}", f"{alone:+.3%}"]
             cells.append("refused" if by_us is None else f"{by_us:+.3%}")

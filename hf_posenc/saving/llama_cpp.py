@@ -14,6 +14,7 @@ from hf_posenc.schemes.rope import RopeTable
 
 ROPE_FREQS = ("rope_freqs.weight",)
 ROPE_FACTORS = ("rope_factors_long.weight", "rope_factors_short.weight")
+_DEFAULT_BASE = 10000
 _BY_KEYS = ("default", "linear", "yarn")
 
 
@@ -26,11 +27,13 @@ class Family:
         converted: The rope types that ``convert_hf_to_gguf.py`` keeps. ``default`` stands for a
             changed base.
         tensors: The tensors from which its graph reads a divisor for each frequency pair, if any.
+        stops_on: The rope types for which the converter raises an error.
     """
 
     architecture: str
     converted: tuple[str, ...] = _BY_KEYS
     tensors: tuple[str, ...] = ()
+    stops_on: tuple[str, ...] = ()
 
 
 _LLAMA = Family("llama", (*_BY_KEYS, "llama3"), ROPE_FREQS)
@@ -38,7 +41,7 @@ FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "mixtral": _LLAMA,
-    "granite": Family("granite", _LLAMA.converted, ROPE_FREQS),
+    "granite": Family("granite", tensors=ROPE_FREQS, stops_on=("llama3",)),
     "phi3": Family("phi3", ("default", "longrope"), ROPE_FACTORS),
     "qwen2": Family("qwen2"),
     "qwen2_moe": Family("qwen2moe"),
@@ -50,7 +53,7 @@ FAMILIES = {
     "smollm3": Family("smollm3"),
     "olmo2": Family("olmo2"),
     "cohere": Family("command-r", ("default",)),
-    "gpt_neox": Family("gptneox", ()),
+    "gpt_neox": Family("gptneox", (), stops_on=(*_BY_KEYS, "llama3", "longrope")),
 }
 
 
@@ -105,8 +108,8 @@ def form_of(family: Family, rope: dict[str, Any], table: RopeTable, has_local: b
 def converter_keeps(family: Family, rope: dict[str, Any], table: RopeTable, length: int) -> bool:
     """Return whether ``convert_hf_to_gguf.py`` alone gives a file with these rope settings."""
     name = rope["rope_type"]
-    if name == "default" and rope["rope_theta"] == 10000:
-        return True
+    if name == "default" and rope["rope_theta"] == _DEFAULT_BASE:
+        return name not in family.stops_on
     if name not in family.converted:
         return False
     implied = 1.0

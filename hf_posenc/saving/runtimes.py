@@ -105,6 +105,11 @@ class Target:
             return False
         return llama_cpp.converter_keeps(self.family, self.rope, self.table, self.length)
 
+    @property
+    def stops_converter(self) -> bool:
+        """Whether llama.cpp's converter raises an error for the rope settings."""
+        return self.family is not None and self.rope["rope_type"] in self.family.stops_on
+
 
 def why_no_gguf(target: Target) -> str:
     """Say why llama.cpp cannot be given these rope settings, and what can be done."""
@@ -147,8 +152,8 @@ def cautions(target: Target, folder: str) -> list[str]:
         found.append(why_no_gguf(target))
     elif not target.converts:
         found.append(
-            f"llama.cpp's converter drops these {target.rope['rope_type']} settings for "
-            f"{target.model_type}, in silence. Convert to IN.gguf, then put them back: "
+            f"llama.cpp's converter {'stops on' if target.stops_converter else 'drops'} these rope "
+            f"settings for {target.model_type}. Write them into a GGUF file of the model with: "
             f"hf-posenc export {shlex.quote(folder)} --gguf IN.gguf --out OUT.gguf"
         )
     return [caution for caution in found if caution]
@@ -169,6 +174,11 @@ def card(target: Target, scheme: Scheme | None, source: Source | None, name: str
             f"{convert} converted.gguf",
             f"hf-posenc export {folder} --gguf converted.gguf --out {file}",
         ]
+    if target.stops_converter:
+        gguf[0] = (
+            "# The converter stops on this config.json. Start from converted.gguf, any GGUF file of"
+            "\n# these weights, whatever its rope settings."
+        )
     no_gguf = None if target.converts or target.gguf_form else why_no_gguf(target)
     ollama = [
         f"printf 'FROM ./%s\\nPARAMETER num_ctx {length}\\n' {file} > Modelfile",
