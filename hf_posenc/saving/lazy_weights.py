@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-_CHUNK = 2**22
+_CHUNK = 2**20
 ReadRows = Callable[[slice], Tensor]
 """Gives a slice of a tensor's first dimension, in any dtype and on any device."""
 
 
 def chunks(shape: Sequence[int]) -> Iterator[slice]:
-    """Split the first dimension into slices of a few million elements."""
+    """Split the first dimension into slices of about a million elements."""
     rows = shape[0] if shape else 1
     step = max(_CHUNK * rows // max(torch.Size(shape).numel(), 1), 1)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
@@ -46,9 +46,12 @@ class LazyWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and isinstance(args[1], cls):
             x, weight, *rest = args
-            parts = [functional.linear(x, weight.rows(rows)) for rows in chunks(weight.shape)]
+            # Parts that were kept and joined would split the freed chunks, and the heap would grow.
+            out = x.new_empty(*x.shape[:-1], len(weight))
+            for rows in chunks(weight.shape):
+                out[..., rows] = functional.linear(x, weight.rows(rows))
             bias = rest[0] if rest else (kwargs or {}).get("bias")
-            return torch.cat(parts, -1) if bias is None else torch.cat(parts, -1) + bias
+            return out if bias is None else out + bias
         if func is functional.embedding and isinstance(args[1], cls):
             used, places = args[0].unique(return_inverse=True)
             return torch.cat([args[1].rows(slice(row, row + 1)) for row in used.tolist()])[places]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
 from hf_posenc.patching.saved_files import write_json
 from hf_posenc.saving.lazy_weights import chunks
@@ -146,17 +146,22 @@ class ShardWriter:
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
         """Yield each weight by its name in a checkpoint, and whether it is tied.
 
-        A checkpoint may split or fuse the tensors of a layer, so a layer is converted at once.
+        Where a checkpoint splits or fuses the tensors of a layer, a layer is converted at once.
         """
+        conversions = getattr(self._model, "_weight_conversions", None)
+        only_renames = conversions is not None and all(
+            isinstance(conversion, WeightRenaming) for conversion in conversions
+        )
 
         def layer(name: str) -> tuple[str, bool]:
-            match = re.match(r".*?\.\d+\.", name)
+            match = None if only_renames else re.match(r".*?\.\d+\.", name)
             return match[0] if match else name, name in self._tied
 
         for (_, is_tied), names in itertools.groupby(self._weights, layer):
             values = {name: self._for_storing(self._weights[name]) for name in names}
             for name, value in revert_weight_conversion(self._model, values).items():
                 yield name, value, is_tied
+            values.clear()
 
     def _for_storing(self, weight: Weight) -> Tensor:
         value = weight.value().cpu()
