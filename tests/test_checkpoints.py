@@ -266,6 +266,14 @@ def test_a_csv_file_that_does_not_fit(text, message, tmp_path):
         patch(tiny.model(), "longrope", factors=path, max_length=128)
 
 
+def test_a_factor_file_may_name_the_stated_length_of_a_scaled_checkpoint(tmp_path):
+    stored = {"format_version": 1, "max_length": 64, "original_length": 32, "long_factor": FACTORS}
+    stored["rotary"] = {"width": 16, "base": 1e4, "window": WINDOW}
+    (path := tmp_path / "factors.json").write_text(json.dumps(stored))
+    scheme = describe(patch(tiny.model(**rope("yarn", 4, WINDOW)), "longrope", factors=path))
+    assert (scheme.original_length, scheme.long_factor) == (32, tuple(FACTORS))
+
+
 def test_inspect_opens_a_wrapper_of_full_size_and_refuses_what_patch_would(command, tmp_path):
     text = {"num_hidden_layers": 2, "sliding_window": None}
     AutoConfig.for_model("mistral3", text_config=text).save_pretrained("wide")

@@ -190,7 +190,7 @@ def _inspect_type(module: Any, config: Any, layer_type: str | None) -> RotaryInf
     if merges_axes:
         one_axis_each = torch.eye(axes, dtype=torch.long)[:, None]
         mrope_axes[layer_type] = cos_sin(one_axis_each)[1][0].abs().argmax(0).tolist()
-    rope = Rope(table, base, window, prescaled)
+    rope = Rope(table, base, window, prescaled, config.max_position_embeddings)
     return RotaryInfo({layer_type: rope}, layout, keeps_fp32, is_complex, mrope_axes)
 
 

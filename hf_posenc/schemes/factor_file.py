@@ -65,7 +65,8 @@ def read_factors(path: checks.PathLike, rope: Rope, window: int | None) -> dict[
     ours = rotary_shape(rope)
     for key, found in ours.items():
         wanted = checks.number(shape.get(key), f"rotary.{key} in {path}")
-        if not math.isclose(wanted, found) and not (key == "window" and window):
+        other_window_fits = key == "window" and (window or wanted == rope.stated_window)
+        if not math.isclose(wanted, found) and not other_window_fits:
             raise InputError(
                 f"{path} does not fit this model: it was made for a rotary {key} of "
                 f"{wanted:.10g}, and the model's is {found:.10g}"
@@ -78,7 +79,7 @@ def read_factors(path: checks.PathLike, rope: Rope, window: int | None) -> dict[
 
 
 def rotary_shape(rope: Rope) -> dict[str, float]:
-    """Return what a factor file records of the model. The window is the config's."""
+    """Return what a factor file records of the model."""
     return {"width": rope.width, "base": rope.base, "window": rope.window}
 
 

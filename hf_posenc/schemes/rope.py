@@ -56,14 +56,16 @@ class Rope:
     Args:
         table: The checkpoint's own frequencies.
         base: Its ``rope_theta``.
-        window: The length that it was trained on.
+        window: The length that it reaches, by training or by its own scaling.
         prescaled: Whether the frequencies are not the plain ``base ** (-2i/d)``, as in Llama 3.1.
+        stated_window: Its ``max_position_embeddings``, which may differ from ``window``.
     """
 
     table: RopeTable
     base: float
     window: int
     prescaled: bool = False
+    stated_window: int | None = None
 
     @property
     def width(self) -> int:
