@@ -11,6 +11,7 @@ from tiny import gap
 from transformers import StaticCache
 
 from hf_posenc import patch
+from hf_posenc.forward import prefix_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TRAITS = {
@@ -49,6 +50,17 @@ def test_static_yarn_rotates_image_positions_as_stock_does(tmp_path):
     axes = torch.randint(128, (3, 2, 9), generator=torch.Generator().manual_seed(0))
     found, expected = (torch.stack(m.model.rotary_emb(IDS.float(), axes)) for m in (model, stock))
     assert gap(found, expected) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "lfm2"])
+def test_evaluation_goes_back_to_a_prefix_of_a_hybrid_model(name, monkeypatch):
+    monkeypatch.setitem(prefix_cache.CHUNK, "cpu", 32)
+    model = patch(tiny_architectures.model(name), factor=4)
+    cache, other = prefix_cache.PrefixCache(model), torch.cat((IDS[0, :70], IDS[0, :30]))
+    for ids in (IDS[0], other):
+        assert gap(next(cache.prefill(ids.int())), logits(model, ids[None])[0, -1:]) < 1e-3
+    cache.crop(75)
+    assert gap(cache.extend(other[75:78].tolist()), logits(model, other[None])[0, 75:78]) < 1e-3
 
 
 def decoded(model, ids, mask, cache, steps):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import LinearAttentionLayer
 
 from hf_posenc.patching import routing
 from hf_posenc.patching.api import rotary_info_of
@@ -24,6 +25,12 @@ def cache_keyword(model: Any) -> str:
     """Return the name under which this version of transformers takes a cache."""
     names = inspect.signature(type(find_decoder(model)).forward).parameters
     return "cache" if "cache" in names else "past_key_values"
+
+
+def has_recurrent_layers(model: Any) -> bool:
+    """Return whether some layers cache a state, as linear and convolutional ones do."""
+    layers = DynamicCache(config=find_decoder(model).config).layers
+    return any(isinstance(layer, LinearAttentionLayer) for layer in layers)
 
 
 def _switches_by_length(model: Any) -> bool:
@@ -48,12 +55,14 @@ class PrefixCache:
         weight = model.get_input_embeddings().weight
         self._device = torch.device("cpu") if weight.is_meta else weight.device
         self._chunk = CHUNK.get(self._device.type, CHUNK_ELSEWHERE)
-        self._one_pass = _switches_by_length(model)
+        self._one_pass, self._recurrent = _switches_by_length(model), has_recurrent_layers(model)
         self.reset()
 
     def reset(self) -> None:
         """Drop the cache. Made without a config, it keeps the keys of sliding layers too."""
-        self._cache = DynamicCache()
+        config = find_decoder(self._model).config if self._recurrent else None
+        self._cache = DynamicCache(config=config)
+        self._fed: list[Tensor] = []
         self._known = torch.zeros(0, dtype=torch.int32)
 
     def prefill(self, ids: Tensor, keep: int = 1, sharing: int | None = None) -> Iterator[Tensor]:
@@ -99,8 +108,21 @@ class PrefixCache:
         if length == 0:
             self.reset()
         elif (extra := self._cache.get_seq_length() - length) > 0:
-            self._cache.crop(-extra)
+            if self._recurrent:
+                self._refill(length)
+            else:
+                self._cache.crop(-extra)
         self._known = self._known[: length // self._chunk * self._chunk]
+
+    def _refill(self, length: int) -> None:
+        """Feed the first tokens again, in the same chunks, since a state cannot be cropped."""
+        fed, known = self._fed, self._known
+        self.reset()
+        self._known = known
+        for ids in fed:
+            if length > 0:
+                self._call(ids[:length], 1)
+            length -= len(ids)
 
     def _forward(self, ids: Tensor, keep: int) -> Tensor:
         logits: Tensor = self._call(ids, keep).logits[0, -keep:].float()
@@ -108,6 +130,8 @@ class PrefixCache:
 
     @torch.no_grad()
     def _call(self, ids: Tensor, keep: int, **keywords: Any) -> Any:
+        if self._recurrent:
+            self._fed.append(ids)
         return self._model(
             input_ids=ids[None].to(self._device, torch.long),
             use_cache=True,

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import head_inputs, token_losses
-from hf_posenc.forward.prefix_cache import cache_keyword
+from hf_posenc.forward.prefix_cache import cache_keyword, has_recurrent_layers
 
 CHUNK = 1024
 
@@ -19,6 +20,12 @@ class Prefix:
     """
 
     def __init__(self, model: Any) -> None:
+        if has_recurrent_layers(model):
+            raise InputError(
+                "The search and training on tails crop a cache, and this model's linear or "
+                "convolutional layers keep a state that cannot be cropped. Use yarn or auto, or "
+                "train on whole sequences."
+            )
         self._model, self._cache = model, DynamicCache()
         self._inputs = {cache_keyword(model): self._cache, "use_cache": True}
 

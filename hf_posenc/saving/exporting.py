@@ -120,6 +120,11 @@ def _check_scheme(model: nn.Module, approximate: bool, may_approximate: bool = T
             )
     if (record := record_of(model)) is not None and record.needs_plugin and not approximate:
         starts = " with start_tokens" * bool(getattr(record.scheme, "start_tokens", 0))
+        if record.scheme.is_static and not starts:
+            raise InputError(
+                f"Stock transformers cannot load this family with {record.scheme.name}. Try "
+                "linear or ntk, or keep the plugin, with hf_posenc.save."
+            )
         nearest = "or allow the nearest stock scheme with approximate=True; " * may_approximate
         raise InputError(
             f"No stock runtime has {record.scheme.name}{starts}, which treats some positions "
