@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hf_posenc.errors import InputError
 
@@ -35,7 +35,7 @@ def number(
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
-        or not abs(value) <= sys.float_info.max
+        or not abs(cast(float, value)) <= sys.float_info.max
         or (float(value) <= 0 if at_least is None else float(value) < at_least)
     ):
         raise InputError(f"{name} must be a finite number {bound}; got {_shown(value)}")

@@ -52,13 +52,13 @@ def inspect(
     if not attention and (given := [name for name, value in run.items() if value is not None]):
         raise InputError(f"--{given[0].replace('_', '-')} goes with --attention")
     scheme = choose_scheme(method, max_length, original_length)
-    shell = patch(load_outline(model), scheme or "none")
+    meta_model = patch(load_outline(model), scheme or "none")
     folder = out or free_name(Path("results"), "inspect")
     placement, plan = Placement.choose(device, dtype), None
     if attention:
-        plan = plan_for(shell, load_tokenizer(model), task, lengths, trials, text, text_column)
-    image = frequencies.draw(shell)
-    printing.table(model, ("", ""), outline.facts(shell).items())
+        plan = plan_for(meta_model, load_tokenizer(model), task, lengths, trials, text, text_column)
+    image = frequencies.draw(meta_model)
+    printing.table(model, ("", ""), outline.facts(meta_model).items())
     if image or plan:
         folder.mkdir(parents=True, exist_ok=True)
     if image:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from hf_posenc.errors import InputError
 from hf_posenc.patching import parameters, settings, weightless
@@ -146,7 +147,7 @@ def record_of(model: nn.Module) -> Record | None:
     return record_in(decoder)
 
 
-def original_config(model: nn.Module) -> Any:
+def original_config(model: nn.Module) -> PreTrainedConfig:
     """Return a copy of the decoder's config as it is without a scheme."""
     config, record = copy.deepcopy(find_decoder(model).config), record_of(model)
     settings.write(config, settings.read(config) if record is None else record.original)

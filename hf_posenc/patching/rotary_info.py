@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_posenc.errors import InputError
 from hf_posenc.patching.window import read_window
@@ -75,7 +76,7 @@ class RotaryInfo:
         return replace(self, ropes={k: replace(r, table=still[k]) for k, r in self.ropes.items()})
 
 
-def find_decoder(model: Any) -> Any:
+def find_decoder(model: Any) -> PreTrainedModel:
     """Return the module that holds the text layers and their shared rotary embedding.
 
     Raises:
@@ -116,7 +117,7 @@ def settings_of(config: Any, layer_type: str | None) -> dict[str, Any]:
     return settings if layer_type is None else settings[layer_type]
 
 
-def widest_layer(config: Any) -> Any:
+def widest_layer(config: Any) -> PreTrainedConfig:
     """Return the config of the layer with the widest heads. Most models have one for all."""
     if not getattr(config, "is_heterogeneous", False):
         return config

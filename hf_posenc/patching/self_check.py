@@ -245,7 +245,7 @@ def _keeps_window(scheme: Scheme) -> bool:
     return ours and not getattr(scheme, "short_factor", None)
 
 
-def _outermost(model: nn.Module, decoder: nn.Module) -> Any:
+def _outermost(model: nn.Module, decoder: nn.Module) -> PreTrainedModel:
     """Return the outermost transformers model around ``decoder``, without its head."""
     outer = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), decoder)
     base = getattr(outer, "base_model", outer)

@@ -36,7 +36,7 @@ class State:
     router: routing.Router | None = None
 
     @property
-    def stock_rotary(self) -> Any:
+    def stock_rotary(self) -> nn.Module:
         """The stock module that stood at ``decoder.rotary_emb``."""
         return self.stock_rotaries[ROTARY]
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_posenc.errors import InputError
 from hf_posenc.patching.rotary_info import (
@@ -128,8 +129,8 @@ def _candidates(
     if own["rope_type"] in ("linear", "proportional"):
         yield own | {"factor": own.get("factor", 1.0) * scheme.scaling_factor}
     # LongRoPE with equal lists holds any frequencies, whatever its factor and original length.
-    divisors = rope.own_divisors * rope.table.inv_freq / table.inv_freq
-    divisors = divisors.where(table.inv_freq > 0, _STOPPED).tolist()
+    ratios = rope.own_divisors * rope.table.inv_freq / table.inv_freq
+    divisors = ratios.where(table.inv_freq > 0, _STOPPED).tolist()
     general = {
         "rope_type": "longrope",
         "short_factor": divisors,
@@ -143,7 +144,7 @@ def _candidates(
     yield base | general | kept | dict.fromkeys(_MSCALES, table.attention_factor)
 
 
-def _reloaded(config: Any, settings: Settings) -> Any:
+def _reloaded(config: Any, settings: Settings) -> PreTrainedConfig | None:
     """Return the config as it would load with these settings, or None if it rejects them."""
     data = config.to_dict() | copy.deepcopy(settings)
     # Each family validates in its own way, with its own exception types.
@@ -186,7 +187,7 @@ def _builds_same_layers(decoder: Any, loaded: Any) -> bool:
     return False
 
 
-def _skeleton(decoder: Any, config: Any) -> Any:
+def _skeleton(decoder: Any, config: Any) -> PreTrainedModel:
     """Build a decoder of the same class, without weights."""
     config = copy.deepcopy(config)
     config._attn_implementation_internal = "eager"

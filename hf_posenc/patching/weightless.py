@@ -25,7 +25,7 @@ def new_weights_are_empty() -> bool:
     return bool(nn.LayerNorm(1).weight.is_meta)
 
 
-def runnable_copy(model: nn.Module) -> Any:
+def runnable_copy(model: nn.Module) -> nn.Module:
     """Return a copy of ``model`` on the CPU in fp32, whose large products are skipped."""
     generator = torch.Generator().manual_seed(0)
     values: dict[int, Any] = {

@@ -16,8 +16,8 @@ OPTIONAL = ("short_factor", "attention_factor", "short_attention_factor", "start
 _LARGEST_CSV = 2**22
 
 
-def longrope_magnitude(scale: float, window: int) -> float:
-    """``sqrt(1 + ln s / ln L)``, for factors that come with no magnitude."""
+def longrope_attention_factor(scale: float, window: int) -> float:
+    """``sqrt(1 + ln s / ln L)``, for factors that come with no attention factor."""
     return math.sqrt(1 + math.log(scale) / math.log(max(window, 2)))
 
 
@@ -150,14 +150,14 @@ def _from_config(config: dict[str, Any], path: checks.PathLike, rope: Rope) -> d
     window = parse_length(config.get(key) or settings.get(key), f"{key} in {path}")
     target = parse_length(config.get("max_position_embeddings"), f"the length in {path}")
     scale = checks.number(settings.get("factor") or target / window, "factor", at_least=1)
-    magnitude = settings.get("attention_factor") or longrope_magnitude(scale, window)
+    factor = settings.get("attention_factor") or longrope_attention_factor(scale, window)
     return {
         "max_length": target,
         "original_length": window,
         "long_factor": settings["long_factor"],
         "short_factor": settings.get("short_factor"),
-        "attention_factor": magnitude,
-        "short_attention_factor": magnitude,
+        "attention_factor": factor,
+        "short_attention_factor": factor,
         "rotary": {
             "width": 2 * len(settings["long_factor"]),
             "base": settings.get("rope_theta") or config.get("rope_theta") or 10000.0,

@@ -13,7 +13,7 @@ from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.lengths import LONGEST
 from hf_posenc.schemes.base import Scheme
-from hf_posenc.schemes.factor_file import holds_lengths, longrope_magnitude, read_factors
+from hf_posenc.schemes.factor_file import holds_lengths, longrope_attention_factor, read_factors
 from hf_posenc.schemes.rope import Rope, RopeTable
 from hf_posenc.schemes.static import StaticScheme, yarn_ramp
 
@@ -74,7 +74,7 @@ class LongRopeFactors(Scheme):
                     f"{option} has {len(values)} entries, and this model has "
                     f"{rope.width // 2} rotary pairs"
                 )
-        usual = self.attention_factor or longrope_magnitude(self.scaling_factor, rope.window)
+        usual = self.attention_factor or longrope_attention_factor(self.scaling_factor, rope.window)
         scheme = replace(self, attention_factor=usual, start_tokens=self.start_tokens or 0)
         if self.long_factor is not None:
             return scheme
