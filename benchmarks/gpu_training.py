@@ -61,16 +61,21 @@ CHECKS = {
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 
 
-def write_inputs(folder: Path) -> None:
-    """Write two tiny models with a window of 32, a text, and prompts with their completions."""
+def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
+    """Return a tokenizer with a token for each byte."""
     names = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     inner = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>")
+
+
+def write_inputs(folder: Path) -> None:
+    """Write two tiny models with a window of 32, a text, and prompts with their completions."""
+    tokenizer = byte_tokenizer()
     for name in ("untied", "tied"):
         torch.manual_seed(0)
         config = transformers.LlamaConfig(
-            vocab_size=len(names),
+            vocab_size=len(tokenizer),
             hidden_size=64,
             intermediate_size=64,
             num_hidden_layers=2,
