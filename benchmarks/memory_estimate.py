@@ -45,7 +45,9 @@ SHAPES = {
 }
 
 
-def estimated_and_measured(config, length: int, overrides: list[str], dtype: str) -> tuple[int, int]:
+def estimated_and_measured(
+    config, length: int, overrides: list[str], dtype: str
+) -> tuple[int, int]:
     """Return the bytes that a recipe is said to need, and the most that it holds."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")

@@ -15,6 +15,7 @@ def search(
     max_length: Annotated[str, Option(help="The target in tokens, such as 8k.")],
     out: Annotated[Path, Option(help="The file to write, or to resume.")] = Path("factors.json"),
     original_length: flags.OriginalLength = None,
+    headroom: Annotated[float, Option(help="Start from a factor this many times larger.")] = 1,
     text: flags.Text = None,
     text_column: flags.TextColumn = None,
     strategy: Annotated[str, Option(help="gradient or evolution.")] = "gradient",
@@ -40,6 +41,7 @@ def search(
             model,
             max_length=max_length,
             original_length=original_length,
+            headroom=headroom,
             text=text,
             text_column=text_column,
             strategy=strategy,
@@ -58,11 +60,11 @@ def search(
     for name, stage in factors["search"]["stages"].items():
         rows = [
             (
-                entrant + " (kept)" * (entrant == stage["kept"]),
+                candidate + " (kept)" * (candidate == stage["kept"]),
                 f"{math.exp(min(found['text_loss'], 700)):.5g}",
                 f"{found['needle_loss']:.3f}" if "needle_loss" in found else "-",
             )
-            for entrant, found in stage["held_out"].items()
+            for candidate, found in stage["held_out"].items()
         ]
         title = f"{name.capitalize()} factors after {len(stage['history'])} steps, on held-out text"
         printing.table(title, ("", "perplexity", "loss on needles"), rows)

@@ -17,6 +17,8 @@ from hf_posenc.lengths import LONGEST
 from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import Rope, RopeTable
 
+MOST_HEADROOM = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class StaticScheme(Scheme):
@@ -37,6 +39,36 @@ class StaticScheme(Scheme):
         table = self.rope_table(rope)
         same = torch.equal(table.inv_freq, rope.table.inv_freq)
         return same and table.attention_factor == rope.table.attention_factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ClosedForm(StaticScheme):
+    """A static scheme whose frequencies follow from the factor.
+
+    Args:
+        headroom: Scale for this many times the target, which itself stays. A model recalls worst
+            at the edge of its window, and that is where plain scaling puts the farthest keys.
+    """
+
+    headroom: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_option("headroom", check_headroom)
+
+    @property
+    def scaling_factor(self) -> float:
+        """The s of the formulas: ``factor`` times ``headroom``."""
+        return super().scaling_factor * (self.headroom or 1)
+
+
+def check_headroom(value: Any, name: str = "headroom") -> float:
+    """Return a number from 1 to ``MOST_HEADROOM``."""
+    if (headroom := checks.number(value, name, at_least=1)) > MOST_HEADROOM:
+        raise InputError(
+            f"{name} multiplies the factor, as 1.5 does, and is at most {MOST_HEADROOM}; got {value}"
+        )
+    return headroom
 
 
 def blend(kept: Tensor, scale: float) -> Tensor:
@@ -74,7 +106,7 @@ def check_ramp(scheme: Scheme, low: str, high: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(StaticScheme):
+class Linear(_ClosedForm):
     """Position interpolation: every frequency is divided by the factor.
 
     Chen et al. 2023, arXiv:2306.15595.
@@ -90,7 +122,7 @@ class Linear(StaticScheme):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ntk(StaticScheme):
+class Ntk(_ClosedForm):
     """NTK-aware scaling: a larger base, which slows the slow pairs most.
 
     The base becomes ``b * s ** (d / (d - 2))``. Only the last pair reaches s, so the usable length
@@ -108,7 +140,7 @@ class Ntk(StaticScheme):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ByRotations(StaticScheme):
+class _ByRotations(_ClosedForm):
     """A blend that is linear in the number of rotations a pair makes inside the window."""
 
     @property
@@ -197,7 +229,7 @@ class YarnRamp(Scheme):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Yarn(YarnRamp, StaticScheme):
+class Yarn(YarnRamp, _ClosedForm):
     """YaRN: a by-parts blend, and sharper attention.
 
     Peng et al. 2023, arXiv:2309.00071. As in the authors' code and in transformers, the blend is

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from hf_posenc.runs.devices import Placement, dtype_name
 from hf_posenc.runs.folder import RunFolder, write_json
 from hf_posenc.runs.progress import progress as progress_bar
 from hf_posenc.schemes import factor_file
-from hf_posenc.schemes.static import Linear
+from hf_posenc.schemes.static import Linear, check_headroom
 from hf_posenc.searching import plots
 from hf_posenc.searching.candidates import known_methods
 from hf_posenc.searching.fitness import FITNESSES
@@ -34,12 +34,28 @@ FOUND = "searched"
 _TOKENS, _LEAST_SEQUENCES = 2**21, 16
 
 
+class Factors(TypedDict):
+    """A factor file. ``search`` holds the settings, and each stage's history and held-out check."""
+
+    format_version: int
+    max_length: int
+    original_length: int
+    rotary: dict[str, float]
+    long_factor: list[float]
+    attention_factor: float
+    start_tokens: NotRequired[int]
+    short_factor: NotRequired[list[float]]
+    short_attention_factor: NotRequired[float]
+    search: dict[str, Any]
+
+
 def search(
     model: Any,
     tokenizer: Any = None,
     *,
     max_length: int | str,
     original_length: int | str | None = None,
+    headroom: float = 1,
     text: checks.PathLike | None = None,
     text_column: str | None = None,
     strategy: str = "gradient",
@@ -53,13 +69,38 @@ def search(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     progress: bool = True,
-) -> dict[str, Any]:
-    """Find LongRoPE factors for a model, and return the contents of their file.
+) -> Factors:
+    """Find LongRoPE factors for a model.
 
-    ``model`` is a name, a folder or a loaded model, which is left as it was. The other arguments
-    are the flags of ``hf-posenc search``. With ``out``, a ``.json`` file, the same call resumes.
+    Args:
+        model: A hub id, a folder or a loaded model, which is left as it was.
+        tokenizer: The tokenizer of a loaded model, or its name. By default the model's own.
+        max_length: The target in tokens, such as 8192 or ``"8k"``.
+        original_length: The window, if it is not the config's.
+        headroom: Start from methods that are scaled for this many times the target, such as 1.5.
+        text: A file, a folder, a glob pattern or a dataset, with two passages of ``max_length``
+            tokens at least. By default the built-in text.
+        text_column: The column of ``text`` to read, where it has none of the usual names.
+        strategy: ``"gradient"`` or ``"evolution"``.
+        fitness: What to minimise: ``"perplexity"``, ``"needle"`` or ``"mixed"``.
+        minutes: The budget in time, before the held-out check. With no ``steps``, 14.
+        steps: The budget in steps, which gives repeatable results.
+        find_short_factors: Also find factors for inputs inside the window.
+        find_start_tokens: Also find how many first positions to leave unscaled.
+        seed: The seed of the passages and of the strategy.
+        out: A ``.json`` file to write, with a plot beside it. The same call then resumes.
+        device: Such as ``"cpu"`` or ``"cuda"``, for a model that is not loaded yet.
+        dtype: Such as ``"bfloat16"``, for a model that is not loaded yet.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The contents of the factor file, a dict with ``long_factor`` and ``attention_factor``.
+
+    Raises:
+        ValueError: An option, the model, the text or ``out`` cannot be used.
     """
     settings: dict[str, Any] = {
+        "headroom": check_headroom(headroom),
         "strategy": checks.known_name(strategy, STRATEGIES, "strategy"),
         "fitness": checks.known_name(fitness, FITNESSES, "fitness"),
         "minutes": None if minutes is None else checks.number(minutes, "minutes"),
@@ -100,7 +141,7 @@ def search(
     }
     settings |= {"model": evaluated.label, "tokens_hash": corpus.digest}
     settings |= {"processes": placement.processes.count}
-    known = known_methods(rope, target)
+    known = known_methods(rope, round(target * headroom))
     with (
         folder.claimed() if folder and is_main_process else contextlib.nullcontext(),
         evaluated.loaded(placement) as loaded,
@@ -118,7 +159,7 @@ def search(
         if path and is_main_process:
             write_json(path, factors)
             path.with_suffix(".png").write_bytes(plots.draw(factors, known))
-    return factors
+    return cast(Factors, factors)
 
 
 def _destination(
@@ -154,18 +195,19 @@ def _factors(run: SearchRun, known: dict[str, Tensor], settings: dict[str, Any])
     window, stages = run.rope.window, {}
 
     def best(stage: Stage, starts: dict[str, Tensor], share: float) -> tuple[Tensor, int]:
-        strategy = STRATEGIES[settings["strategy"]]([*starts.values()], run.target / window)
+        scale = settings["headroom"] * run.target / window
+        strategy = STRATEGIES[settings["strategy"]]([*starts.values()], scale)
         limits = (share * (settings[key] or math.inf) for key in ("minutes", "steps"))
         history = run.run(stage, strategy, Budget(*limits))
         unscaled = settings["find_start_tokens"] and stage.name == "long"
         found = strategy.best(), run.start_tokens(stage, strategy.best()) if unscaled else 0
-        entrants = {name: (start, 0) for name, start in starts.items()} | {FOUND: found}
-        held_out = run.check(stage, entrants)
+        candidates = {name: (start, 0) for name, start in starts.items()} | {FOUND: found}
+        held_out = run.check(stage, candidates)
         kept = min(held_out, key=lambda name: held_out[name]["fitness"])
         stages[stage.name] = {"kept": kept, "held_out": held_out, "history": history}
-        return entrants[kept]
+        return candidates[kept]
 
-    # A table fails first at the far end, so only the second half is scored.
+    # Scaled frequencies fail first at the far end, so only the second half is scored.
     stage = Stage("long", run.target, max(window, run.target // 2))
     long, start_tokens = best(stage, known, 1)
     found = {"long_factor": long[:-1].tolist(), "attention_factor": float(long[-1])}

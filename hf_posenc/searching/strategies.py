@@ -31,7 +31,7 @@ class Strategy(Protocol):
 
 
 class Gradient:
-    """Adam on the logarithms of the divisors and the magnitude, at a rate that falls to zero.
+    """Adam on the logarithms of the divisors and the attention factor, with a decaying rate.
 
     A tail's gradient is mostly noise, above all for the fast pairs. So each of Adam's coordinates
     moves a few neighbouring pairs together, and the faster a pair is, the less it moves.
@@ -40,15 +40,17 @@ class Gradient:
     tails: ClassVar[int] = 12
     steps_a_tail: ClassVar[int] = 1
     RATE = 0.08
-    MAGNITUDE_SHARE = 0.1
-    """The magnitude acts on every score, and twice, so it moves more slowly."""
+    ATTENTION_FACTOR_RATE = 0.1
+    """The attention factor acts on every score, and twice, so it moves more slowly."""
     SPREAD = 0.05
-    """The deviation of a coordinate's bell curve, as a share of all pairs."""
+    """The deviation of a coordinate's Gaussian kernel, as a share of all pairs."""
 
     def __init__(self, starts: list[Tensor], scale: float) -> None:
-        self._start, places = starts[0].float(), torch.linspace(0, 1, len(starts[0]) - 1)
-        bells = (-(((places[:, None] - places) / self.SPREAD) ** 2) / 2).softmax(1)
-        self._basis = torch.block_diag(places[:, None] * bells, torch.tensor(self.MAGNITUDE_SHARE))
+        self._start, pairs = starts[0].float(), torch.linspace(0, 1, len(starts[0]) - 1)
+        kernels = (-(((pairs[:, None] - pairs) / self.SPREAD) ** 2) / 2).softmax(1)
+        self._basis = torch.block_diag(
+            pairs[:, None] * kernels, torch.tensor(self.ATTENTION_FACTOR_RATE)
+        )
         self.state: dict[str, Any] = {"moves": [0.0] * len(self._start), "adam": {}}
 
     def _candidate(self, moves: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Evolution:
     """The search of Ding et al. 2024, arXiv:2402.13753, with a quarter of its population.
 
     Divisors lie on a grid of 0.01 from 1 to 1.25 s, and never fall from one pair to the next.
-    Unlike the paper's, the magnitude evolves too. A step is one generation.
+    Unlike the paper's, the attention factor evolves too. A step is one generation.
     """
 
     tails: ClassVar[int] = 1

@@ -25,7 +25,7 @@ Example = dict[str, Tensor]
 teacher that retrieves weakly would pass on its doubt.
 """
 MOST_EXAMPLES = 2**24
-_RECALL_PLACES, _LOOPED_SHARE, _LATE = 12, 0.4, 0.4
+_RECALL_POSITIONS, _LOOPED_SHARE, _LATE_POWER = 12, 0.4, 0.4
 
 
 def plain_example(sequence: Tokens, answers: Iterable[slice] = ()) -> Example:
@@ -50,9 +50,9 @@ def tail_ends(sequence: Tokens, count: int, rng: random.Random, power: float = 1
 
     They are spread evenly, or with a ``power`` below 1, more densely towards the end.
     """
-    places, phase = (sequence.scored[1:].nonzero().flatten() + 2).tolist(), rng.random()
-    shares = (((n + phase) / count) ** power for n in range(count - 1))
-    return [places[int(share * len(places))] for share in shares] + places[-1:]
+    scored, phase = (sequence.scored[1:].nonzero().flatten() + 2).tolist(), rng.random()
+    quantiles = (((n + phase) / count) ** power for n in range(count - 1))
+    return [scored[int(quantile * len(scored))] for quantile in quantiles] + scored[-1:]
 
 
 class Examples(torch.utils.data.Dataset[Example]):
@@ -116,8 +116,8 @@ class Examples(torch.utils.data.Dataset[Example]):
         # Writing over a conversation would break its template.
         recall = rng.random() < recipe.data.recall and sequence.scored[1:].all()
         # With questions and facts spread evenly, only 3% would span three quarters of the length.
-        count = self.tails if kind == "tails" else _RECALL_PLACES
-        ends = tail_ends(sequence, count, rng, _LATE if recall else 1)
+        count = self.tails if kind == "tails" else _RECALL_POSITIONS
+        ends = tail_ends(sequence, count, rng, _LATE_POWER if recall else 1)
         answers: list[slice] = []
         if recall:
             sequence = looped(sequence, rng) if rng.random() < _LOOPED_SHARE else sequence

@@ -149,6 +149,8 @@ def _saved_per_token(layer: nn.Module, shape: _Shape, size: int, recipe: Recipe)
             total += width * (
                 _FP32 + size * (recipe.weights.norms or recipe.weights.kind == "full")
             )
+        elif any(getattr(module, "use_dora", {}).values()):
+            total += 2 * module.out_features * size
         elif isinstance(module, nn.Linear) and module.weight.requires_grad and "lora_B" not in name:
             # Autocast and dropout give each linear layer a copy of its input. Otherwise the
             # projections of a block share one.
