@@ -57,7 +57,8 @@ def subject(row: str, placement: Placement, args: argparse.Namespace) -> Any:
     if row not in TRAINED:
         return patched(placement.load(MODEL), row, args)
     if not ((out := args.out / TRAINED[row]) / "training.json").exists():
-        start = {"options.factors": factors(args)} if row.endswith("longrope") else {}
+        # Each trained row starts from the scheme of the untrained row of its name.
+        start = {"options": {"factors": factors(args)} if row.endswith("longrope") else {}}
         hf_posenc.train(TRAINED[row], {"eval": None} | start, text=args.train, out=out)
     return placement.load(out)
 

@@ -1,5 +1,5 @@
 # hf-posenc train llama-3-8b-yarn-32k-gpu --text BOOKS --out DIR eval.text=OTHER_BOOKS
-# Not run: it is sized by estimate for one GPU of 80 GB.
+# Not run. By the estimate of --dry-run, it fits one GPU of 80 GB.
 format_version: 1
 model: meta-llama/Meta-Llama-3-8B
 method: yarn
@@ -21,6 +21,7 @@ trainer:
   warmup_steps: 20
   gradient_accumulation_steps: 4
   gradient_checkpointing: true
+  bf16: true
 eval:
   tasks: perplexity,passkey,reasoning
   lengths: 8k,16k,32k

@@ -1,5 +1,5 @@
 # hf-posenc train qwen3-8b-yarn-128k-gpu --text BOOKS --out DIR eval.text=LONG_BOOKS
-# Not run: it is sized by estimate for one GPU of 80 GB.
+# Not run. By the estimate of --dry-run, it fits one GPU of 80 GB.
 format_version: 1
 model: Qwen/Qwen3-8B
 method: yarn
@@ -20,6 +20,7 @@ trainer:
   warmup_steps: 20
   gradient_accumulation_steps: 4
   gradient_checkpointing: true
+  bf16: true
 eval:
   tasks: perplexity,passkey,reasoning
   lengths: 32k,64k,128k

@@ -1,9 +1,11 @@
 # hf-posenc train smollm-135m-yarn-8k-cpu --text BOOKS --out DIR eval.text=OTHER_BOOKS
-# Allow 45 minutes on 2 cores, and 5 GiB. docs/benchmarks.md has what it reaches.
+# Not run at its full length with headroom. docs/benchmarks.md has what headroom does untrained.
 format_version: 1
 model: HuggingFaceTB/SmolLM-135M
 method: yarn
 max_length: 8k
+options:
+  headroom: 1.5
 data:
   recall: 0.8
 batches:

@@ -66,7 +66,7 @@ def check_headroom(value: Any, name: str = "headroom") -> float:
     """Return a number from 1 to ``MOST_HEADROOM``."""
     if (headroom := checks.number(value, name, at_least=1)) > MOST_HEADROOM:
         raise InputError(
-            f"{name} multiplies the factor, as 1.5 does, and is at most {MOST_HEADROOM}; got {value}"
+            f"{name} is a multiple such as 1.5, and at most {MOST_HEADROOM}; got {value}"
         )
     return headroom
 

@@ -11,9 +11,11 @@ from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.api import evaluate
 from hf_posenc.evaluation.running.models import EvaluatedModel
+from hf_posenc.patching.api import describe
 from hf_posenc.runs.folder import RunFolder, write_json, write_text
 from hf_posenc.saving.folders import load_outline
 from hf_posenc.schemes import registry
+from hf_posenc.schemes.base import Scheme
 from hf_posenc.training import card, running
 from hf_posenc.training.arguments import choose_placement
 from hf_posenc.training.hub import Repository
@@ -87,7 +89,9 @@ def train(
                 repository = Repository(checked.trainer, folder.path)
         shown = progress and is_main_process
         summary |= running.trained(plan, folder, repository, shown=shown)
-        summary["evaluations"] = []
+        summary["evaluations"], scheme = [], plan.scheme
+        if scheme and scheme.needs_probe and (scheme := describe(load_outline(folder.path))):
+            summary["scheme"] = registry.to_dict(scheme)
         # An evaluation may fail. It then neither holds back the result nor erases earlier scores.
         if is_main_process and checked.eval and not (folder.path / "training.json").exists():
             _write(checked, summary, folder)
@@ -96,7 +100,7 @@ def train(
             keywords: dict[str, Any] = block.model_dump() | {"lengths": lengths}
             summary["evaluations"].append(
                 evaluate(
-                    _compared(plan, folder),
+                    _compared(plan, scheme, folder),
                     plan.tokenizer,
                     methods=registry.NONE,
                     **keywords,
@@ -128,12 +132,12 @@ def _write(recipe: Recipe, summary: TrainingSummary, folder: RunFolder) -> None:
     write_json(folder.path / "training.json", summary)
 
 
-def _compared(plan: TrainingPlan, folder: RunFolder) -> dict[str, Any]:
+def _compared(plan: TrainingPlan, scheme: Scheme | None, folder: RunFolder) -> dict[str, Any]:
     """Return the base, the patched and the trained model, which are loaded one at a time."""
     gc.collect()
     name = plan.recipe.model
     models: dict[str, Any] = {"base": name}
-    if plan.scheme is not None:
+    if scheme is not None:
         outline = load_outline(name)
-        models["patched"] = EvaluatedModel("patched", name, outline, plan.tokenizer, plan.scheme)
+        models["patched"] = EvaluatedModel("patched", name, outline, plan.tokenizer, scheme)
     return models | {"trained": str(folder.path)}

@@ -7,10 +7,11 @@ from typing import Any
 import transformers
 
 from hf_posenc.errors import InputError
-from hf_posenc.patching.api import patch
+from hf_posenc.patching.api import describe, patch
 from hf_posenc.patching.rotary_info import find_decoder
 from hf_posenc.runs.folder import RunFolder
 from hf_posenc.runs.progress import progress as progress_bar
+from hf_posenc.saving.folders import load_outline
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.auto import Auto
 from hf_posenc.training import checkpoints, weights
@@ -59,7 +60,7 @@ def trained(
     started = time.monotonic()
     shown = shown and plan.arguments.disable_tqdm
     with progress_bar(plan.examples.steps - step, shown=shown) as advance:
-        trainer = _trainer(plan, folder, repository, advance)
+        trainer = _trainer(plan, folder, step, repository, advance)
         trainer.train(
             resume_from_checkpoint=str(checkpoints.path_of(folder, step)) if step else None
         )
@@ -95,7 +96,7 @@ def _state_of(folder: RunFolder) -> tuple[Losses | None, int]:
 
 
 def _trainer(
-    plan: TrainingPlan, folder: RunFolder, repository: Repository | None, advance: Any
+    plan: TrainingPlan, folder: RunFolder, step: int, repository: Repository | None, advance: Any
 ) -> LongTrainer:
     recipe, scheme, args = plan.recipe, plan.scheme, plan.arguments
     if args.device.type == "cuda" and plan.placement.device.index not in (None, args.device.index):
@@ -106,6 +107,13 @@ def _trainer(
     if scheme is not None and recipe.distillation:
         auto = Auto(max_length=scheme.max_length, original_length=scheme.original_length)
         teacher = Teacher(model, auto, recipe.distillation)
+    if scheme is not None and scheme.needs_probe:
+        # One probe serves all processes, and the run after it is resumed.
+        processes, found = plan.placement.processes, []
+        if processes.rank == 0:
+            saved = load_outline(checkpoints.path_of(folder, step)) if step else None
+            found = [describe(saved or patch(model, scheme))]
+        (scheme,) = processes.gather(found)
     weights.train_encoding(patch(model, scheme or registry.NONE))
     if args.torch_compile:
         # The chunked loss hooks the head anew at each call, which a compiled model would not see.

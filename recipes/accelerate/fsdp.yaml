@@ -9,8 +9,7 @@ fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
-  # Checkpoints then hold whole weights, which hf_posenc.load opens.
   fsdp_state_dict_type: FULL_STATE_DICT
-  # A patch looks at the model's weights in every process.
+  # Each process loads the weights straight to its GPU.
   fsdp_cpu_ram_efficient_loading: false
   fsdp_offload_params: false
