@@ -14,6 +14,7 @@ from hf_posenc.cli import (
     inspecting,
     printing,
     searching,
+    serving,
     training,
 )
 from hf_posenc.cli.messages import with_flags
@@ -32,6 +33,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("eval")(evaluating.evaluate)
+app.command("serve")(serving.serve)
 app.command("train")(training.train)
 app.command("search")(searching.search)
 app.command("export")(exporting.export)

@@ -1,0 +1,1 @@
+"""One model behind the OpenAI API, on the server and the scheduler of transformers."""
