@@ -178,7 +178,9 @@ def tables(results: Results, skipped: list[str]) -> str:
             reason = re.sub(r"\b[A-Z]\w*Attention\b", "its attention", reason.split(". ")[0])
             reason = re.sub(r"\b[A-Z]\w*(Model|LM|Generation)\b", "the model", reason)
             if outcome != WORKS:
-                reason = re.sub(r" \(.*\)", "", reason).rstrip(".")
+                reason = re.sub(r" \(.*\)|^.* changes nothing in this model: ", "", reason).rstrip(
+                    "."
+                )
                 reasons[method, f"{outcome.split(',')[0]}: {reason}"].append(name)
     lines += ["", "| Method | Architectures | Outcome |", "|---|---|---|"]
     lines += [f"| `{m}` | {', '.join(names)} | {why} |" for (m, why), names in reasons.items()]
