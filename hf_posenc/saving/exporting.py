@@ -123,7 +123,7 @@ def _check_scheme(model: nn.Module, approximate: bool, may_approximate: bool = T
         if record.scheme.is_static and not starts:
             raise InputError(
                 f"Stock transformers cannot load this family with {record.scheme.name}. Try "
-                "linear or ntk, or keep the plugin, with hf_posenc.save."
+                "linear, or keep the plugin, with hf_posenc.save."
             )
         nearest = "or allow the nearest stock scheme with approximate=True; " * may_approximate
         raise InputError(
