@@ -12,9 +12,10 @@ import time
 import torch
 
 import hf_posenc
-from hf_posenc.evaluation.tasks.plan import FULL, Plan
+from hf_posenc.evaluation.tasks.plan import Plan
 from hf_posenc.evaluation.tasks.scoring import SENTENCE
 from hf_posenc.evaluation.tasks.settings import Settings
+from hf_posenc.evaluation.tasks.trial import FULL
 from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import load_tokenizer
 
@@ -58,7 +59,7 @@ def main() -> None:
     plan = Plan(Settings.check(**GRID), tokenizer, short_length=None)
     hf_posenc.patch(model, args.method, max_length="4k")
     start = time.perf_counter()
-    plain = [plain_answer(model, tokenizer, t) for t in plan.in_order if t.condition == FULL]
+    plain = [plain_answer(model, tokenizer, t) for t in plan.trials if t.condition == FULL]
     theirs = time.perf_counter() - start
     answers = [item["answer"] for item in shared if item["condition"] == FULL]
     differing = [pair for pair in zip(answers, plain, strict=True) if pair[0] != pair[1]]

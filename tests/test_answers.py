@@ -1,16 +1,24 @@
 """Answers through shared prefixes, against plain calls; and how written answers are judged."""
 
+import random
+from collections import Counter
+
 import pytest
 import tiny
 import torch
 from tiny import gap, logits
+from transformers import DynamicCache
 
 import hf_posenc
-from hf_posenc.evaluation.running.local import Answerer
+from hf_posenc.evaluation.running import schedule
+from hf_posenc.evaluation.running.local import LocalBackend
 from hf_posenc.evaluation.tasks import scoring
-from hf_posenc.evaluation.tasks.plan import FULL, Plan
+from hf_posenc.evaluation.tasks.plan import Plan
 from hf_posenc.evaluation.tasks.settings import Settings
+from hf_posenc.evaluation.tasks.trial import FULL, NO_FILLER
+from hf_posenc.forward import prefix_cache
 from hf_posenc.forward.prefix_cache import CHUNK, PrefixCache
+from hf_posenc.runs.devices import Processes
 
 
 @pytest.fixture(autouse=True)
@@ -20,20 +28,25 @@ def small_chunks(monkeypatch):
 
 def make_plan(tokenizer, **settings):
     usual = {"lengths": "300,400", "depths": "0.2,0.9", "trials": 1}
-    return Plan(Settings.check(**usual | settings), tokenizer, short_length=None)
+    return Plan(Settings.check(**usual | settings), tokenizer)
 
 
-@pytest.mark.parametrize("method", ["none", "yarn", "dynamic-yarn", "auto"])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_answers_equal_those_of_plain_calls(method, family):
-    model = hf_posenc.patch(tiny.model(family, max_position_embeddings=128), method, factor=4)
-    tokenizer = tiny.tokenizer()
-    plan = make_plan(tokenizer, tasks="passkey,syllogism,perplexity")
-    answerer = Answerer(model, plan.prompter)
-    for trial in (trial for trial in plan.trials if trial.condition == FULL):
-        found, ids = answerer.answer(trial), trial.prompt.ids[None].long()
+def answers(model, plan, trials):
+    return dict(LocalBackend(model, plan.prompter).answer(trials, Processes()))
+
+
+def calls_of(model):
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+    return shapes
+
+
+def check_against_plain_calls(model, tokenizer, outcomes):
+    for trial, found in outcomes.items():
+        ids = trial.prompt.ids[None].long()
         if trial.item is None:
-            labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - 150, -100)
+            unscored = torch.arange(ids.shape[1]) < ids.shape[1] - trial.tokens
+            labels = ids.masked_fill(unscored, -100)
             assert found["loss"] == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-4)
         elif trial.item.choices:
             for choice, expected in found["log_likelihoods"].items():
@@ -48,8 +61,87 @@ def test_answers_equal_those_of_plain_calls(method, family):
             assert text.strip().startswith(found["answer"])
 
 
+LFM2 = {"layer_types": ["conv", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *(("llama", method) for method in ("yarn", "dynamic-yarn", "self-extend")),
+        *(("gemma2", method) for method in ("none", "self-extend")),
+        ("lfm2", "yarn"),
+    ],
+)
+def test_answers_equal_those_of_plain_calls(method, family):
+    model = tiny.model(family, max_position_embeddings=200, **LFM2 if family == "lfm2" else {})
+    hf_posenc.patch(model, method, **{} if method == "none" else {"factor": 2})
+    tokenizer, shapes = tiny.tokenizer(), calls_of(model)
+    plan = make_plan(tokenizer, tasks="passkey,syllogism,perplexity", max_new_tokens=6)
+    outcomes = answers(model, plan, trials := [trial for trial in plan.trials if trial.index < 4])
+    assert set(outcomes) == set(trials)
+    assert max(rows for rows, _ in shapes) == (1 if family == "lfm2" else 4)
+    check_against_plain_calls(model, tokenizer, outcomes)
+
+
+@pytest.mark.parametrize("matching", [0, 2, 5])
+def test_a_draft_changes_no_answer_and_spares_the_steps_that_it_gets_right(matching, monkeypatch):
+    model, tokenizer = tiny.model(max_position_embeddings=512), tiny.tokenizer()
+    plan = make_plan(tokenizer, max_new_tokens=6)
+    trial = next(trial for trial in plan.trials if trial.condition == FULL)
+    plain = model.generate(trial.prompt.ids[None].long(), max_new_tokens=6)[0, -6:].tolist()
+    draft = [token + (n >= matching) for n, token in enumerate(plain[:5])]
+    monkeypatch.setattr(LocalBackend, "_draft", lambda *_: draft)
+    shapes = calls_of(model)
+    assert answers(model, plan, [trial])[trial]["answer"] == tokenizer.decode(plain).strip()
+    assert sum(width == 1 for _, width in shapes) == 5 - matching
+
+
+class ShortMemory(DynamicCache):
+    """A cache that, like a streaming one, can be cropped only a short way back."""
+
+    def update(self, keys, values, layer, *args, **kwargs):
+        if layer == 0:
+            self.last_call = self.get_seq_length()
+        return super().update(keys, values, layer, *args, **kwargs)
+
+    def crop(self, count):
+        assert self.get_seq_length() + count >= self.last_call - 64
+        super().crop(count)
+
+
+def test_a_cache_that_cannot_be_cropped_far_shares_as_much_and_answers_the_same(monkeypatch):
+    model, fed = tiny.model(), []
+    plan = make_plan(tiny.tokenizer(), tasks="passkey,negation", lengths="512,1k", trials=2)
+    trials, shapes = [t for t in plan.trials if t.condition != NO_FILLER], calls_of(model)
+    plain, fed = answers(model, plan, trials), list(shapes)
+    monkeypatch.setattr(prefix_cache, "new_cache", lambda _: ShortMemory())
+    shapes.clear()
+    assert answers(model, plan, trials) == plain
+    assert shapes == fed
+    assert sum(width for _, width in fed) < 0.7 * sum(len(t.prompt.ids) for t in trials)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_processes_share_out_each_trial_once_and_no_batch_passes_the_window(seed):
+    rng = random.Random(seed)
+    plan, count = make_plan(tiny.tokenizer(), tasks="all", seed=seed), rng.randint(1, 4)
+    trials, window = rng.sample(plan.trials, 200), rng.randint(150, 400)
+    cpu = torch.device("cpu")
+    steps = [
+        s for rank in range(count) for s in schedule.schedule(trials, cpu, window, rank, count)
+    ]
+    assert Counter(t for step in steps for request in step.requests for t in request) == Counter(
+        trials
+    )
+    batched = [request[0] for step in steps if step.requests[1:] for request in step.requests]
+    assert max(trial.total_tokens for trial in batched) <= window
+
+
 def test_a_prompt_reads_the_same_whatever_came_before_and_shares_its_beginning():
-    model, ids = hf_posenc.patch(tiny.model(), factor=8).bfloat16(), tiny.tokens(250)[0].int()
+    model, ids = (
+        hf_posenc.patch(tiny.model(), "self-extend", factor=8).bfloat16(),
+        tiny.tokens(250)[0].int(),
+    )
     (fresh,) = PrefixCache(model).prefill(ids)
     cache, fed = PrefixCache(model), []
     list(cache.prefill(torch.cat((ids[:200], ids[:30]))))
@@ -85,17 +177,12 @@ def test_perplexity_makes_no_length_by_vocabulary_tensor():
     assert max(rows) <= 4 * 48
 
 
-class Scripted:
-    """A cache that writes a given text."""
-
-    def __init__(self, ids):
-        self.left = iter(ids)
-
-    def prefill(self, ids, sharing):
-        yield self.extend(ids)
-
-    def extend(self, ids):
-        return torch.eye(tiny.VOCABULARY)[next(self.left)][None]
+def scripted(plan, text):
+    """Return the outcome of the first trial, if the model writes a given text."""
+    backend = LocalBackend(tiny.model(), plan.prompter)
+    backend._greedy = lambda *_: plan.prompter.tokenizer.encode(text)
+    ((_, outcome),) = backend.answer(plan.trials[:1], Processes())
+    return outcome
 
 
 @pytest.mark.parametrize(
@@ -119,9 +206,7 @@ def test_thinking_is_not_scored_and_cut_off_answers_are_told_apart(
 ):
     tokenizer = tiny.tokenizer(chat_template="{{ messages[0].content }}\nbot:" + opening)
     plan = make_plan(tokenizer, max_new_tokens=48)
-    trial, answerer = plan.trials[0], Answerer(tiny.model(), plan.prompter)
-    answerer.cache = Scripted(tokenizer.encode(written.replace("KEY", trial.item.answers[0])))
-    found = answerer.answer(trial)
+    found = scripted(plan, written.replace("KEY", plan.trials[0].item.answers[0]))
     assert (found["correct"], found["status"]) == (correct, status)
 
 
@@ -160,10 +245,7 @@ def test_an_answer_may_hold_a_full_stop():
             texts = {"question": "Where?", "prefix": "In", "answers": "St. Louis"}
             return [hf_posenc.Item(facts="We are in St. Louis.", **texts)]
 
-    plan = make_plan(tokenizer := tiny.tokenizer(), tasks=[City()])
-    answerer = Answerer(tiny.model(), plan.prompter)
-    answerer.cache = Scripted(tokenizer.encode(" St. Louis.<eos>"))
-    assert answerer.answer(plan.trials[0])["correct"]
+    assert scripted(make_plan(tiny.tokenizer(), tasks=[City()]), " St. Louis.<eos>")["correct"]
 
 
 def test_prompts_do_not_change_with_the_date():

@@ -103,5 +103,23 @@ def test_a_journal_holds_each_item_of_its_results():
     assert len(RunFolder("eval").entries()) == len(read("eval/results.json")["items"]) > 0
 
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_evaluation_is_extended_and_keeps_its_answers(version):
+    shutil.copytree(SAMPLES.with_name(version) / "eval", "earlier")
+    stored = read("earlier/results.json")
+    write_outputs(stored, Path("earlier"))
+    assert Path("earlier/results.csv").read_text() == (
+        (SAMPLES.with_name(version) / "eval/results.csv").read_text()
+    )
+    # The built-in text and the tiny tokenizer vary with the version of Python.
+    pinned = read(path := Path("earlier/progress/settings.json"))
+    path.write_text(json.dumps({k: v for k, v in pinned.items() if k != "text_sha256"}))
+    options = {"methods": "none,yarn", "lengths": 512, "depths": 0.5, "dtype": "fp32"}
+    results = hf_posenc.evaluate("base", tiny.tokenizer(), **options, trials=2, out="earlier")
+    kept = [item for item in stored["items"] if item["task"] == "passkey"]
+    assert all(any(holds(found, item) for found in results["items"]) for item in kept)
+    assert len(results["items"]) == len(stored["items"]) + 4
+
+
 def test_measured_attention_opens():
     assert [row[0] for row in attention_views.rows(read("attention.json"))] == ["256", "512"]

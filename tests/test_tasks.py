@@ -8,25 +8,27 @@ import tiny
 from solver import SOLVERS
 
 from hf_posenc.evaluation.tasks import catalog
-from hf_posenc.evaluation.tasks.plan import FULL, NO_FILLER, NO_PREMISES, Plan
+from hf_posenc.evaluation.tasks.plan import Plan
 from hf_posenc.evaluation.tasks.settings import Settings
+from hf_posenc.evaluation.tasks.trial import FULL, NO_FILLER, NO_PREMISES
 
 TOKENIZER = tiny.tokenizer()
 REASONING = list(catalog.choose_tasks("reasoning"))
 HARDER = [f"{task}:hops={hops}:distractors={hops - 1}" for task in REASONING for hops in (2, 4)]
+OPTIONS = ["variable-tracking:hops=5:distractors=3", "passkey:wording=usual"]
 TEMPLATE = "<bos>user: {{ messages[0].content }}<eos>{{ 'bot:' if add_generation_prompt }}"
 
 
 def plan(tokenizer=TOKENIZER, **settings):
     usual = {"lengths": "1500,2k", "depths": "0,0.5,1", "trials": 2}
-    return Plan(Settings.check(**usual | settings), tokenizer, short_length=None).in_order
+    return Plan(Settings.check(**usual | settings), tokenizer).trials
 
 
 def text_of(trial):
     return TOKENIZER.decode(trial.prompt.ids)
 
 
-@pytest.mark.parametrize("spec", [*SOLVERS, *HARDER, "variable-tracking:hops=5:distractors=3"])
+@pytest.mark.parametrize("spec", [*SOLVERS, *HARDER, *OPTIONS])
 def test_a_solver_answers_every_item_from_its_prompt(spec):
     solve = SOLVERS[spec.split(":")[0]]
     trials = plan(tasks=spec)
@@ -88,6 +90,38 @@ def test_a_fact_stands_at_its_depth_and_premises_are_spread():
             assert shares == [pytest.approx(trial.depth, abs=0.04)]
         elif trial.condition == FULL:
             assert shares == pytest.approx([0.1, 0.3, 0.5, 0.7, 0.9], abs=0.13)
+
+
+@pytest.mark.parametrize("task", ["passkey", "needle"])
+def test_trials_at_one_depth_differ_in_their_filler_and_in_the_exact_place(task):
+    trials = plan(tasks=task, lengths="8k", depths="0.3,0.6", trials=8)
+    trials = [trial for trial in trials if trial.condition == FULL]
+    assert len({trial.prompt.offsets[0] for trial in trials}) >= 12
+    assert len({text_of(trial).replace(trial.item.facts[0], "") for trial in trials}) == 16
+    endings = {text_of(trial).split(trial.item.question)[0][-60:] for trial in trials}
+    assert len(endings) >= (16 if task == "needle" else 4)
+
+
+def test_the_usual_passkey_wording():
+    (text,) = {
+        text_of(t) for t in plan(tasks="passkey:wording=Usual") if t.condition == NO_PREMISES
+    }
+    assert text.startswith("There is an important info hidden")
+    assert "The grass is green. The sky is blue." in text
+    assert "\nWhat is the pass key? The pass key " in text
+
+
+def test_a_system_prompt_counts_inside_the_length_and_is_never_dropped():
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    for template, start in (
+        (None, "Be brief.\n\nA pass"),
+        (turns, "[system]Be brief.[user]A pass"),
+    ):
+        trials = plan(tiny.tokenizer(chat_template=template), system_prompt="Be brief.")
+        assert all(text_of(trial).startswith(start) for trial in trials)
+        assert all(trial.total_tokens == trial.length for trial in trials if trial.length)
+    with pytest.raises(ValueError, match="does not hold each message"):
+        plan(tiny.tokenizer(chat_template=TEMPLATE), system_prompt="Be brief.")
 
 
 def test_the_seed_alone_decides_the_prompts():

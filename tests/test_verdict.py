@@ -1,6 +1,7 @@
 """Intervals, effective lengths and the verdict, on made-up outcomes."""
 
 import math
+import random
 
 import pytest
 
@@ -46,9 +47,11 @@ def perplexities(method, count, *by_length):
 def judged(items):
     pairs = dict.fromkeys((item["model"], item["method"]) for item in items)
     runs = [{"model": a, "method": b, "stock_loadable": b != "auto"} for a, b in pairs]
-    limits = statistics.bars(statistics.cells(items))
+    limits = statistics.thresholds(statistics.cells(items))
     lengths = [row["length"] for row in statistics.effective_lengths(items, limits)]
-    return lengths, " ".join(verdict(runs, items, limits))
+    return lengths, " ".join(
+        verdict(runs, items, limits, 2, lambda trials: f"eval --trials {trials}")
+    )
 
 
 def test_the_best_method_and_the_best_for_stock_runtimes():
@@ -58,20 +61,45 @@ def test_the_best_method_and_the_best_for_stock_runtimes():
         + outcomes("auto", 40, 40, 40, 40, 39)
     )
     assert lengths == [2048, 4096, 8192]
-    assert text.startswith("Best: `auto`. It retrieves up to 8k tokens. ")
-    assert (
-        "Best that stock runtimes can load: `yarn`. It retrieves up to 4k tokens, on too few"
-        in text
-    )
+    assert text.startswith("Use `auto`, up to 8k tokens, the longest tested. ")
+    assert "For a stock runtime, use `yarn`, up to 4k tokens." in text
+    assert "`yarn` 4k (9/40 at 8k); baseline `none` 2k (0/40 at 4k)" in text
+    assert "too few" not in text
 
 
-def test_a_length_holds_only_with_all_shorter_ones():
+def test_a_length_passes_only_with_all_shorter_ones():
     assert judged(outcomes("yarn", 10, 10, 10, 7, 10))[0] == [2048]
 
 
 def test_too_few_trials():
-    _, text = judged(outcomes("none", 2, 2, 2, 0) + outcomes("auto", 2, 2, 2, 2))
-    assert text.startswith("The trials are too few to tell the methods apart. `auto` leads.")
+    _, text = judged(outcomes("yarn", 6, 6, 6, 4) + outcomes("auto", 6, 6, 6, 6))
+    assert text.startswith("Use `auto`, up to 4k tokens")
+    assert "too few to confirm that, or to tell it from `yarn`. To be sure, run:" in text
+    assert "`yarn` 2k (4/6 at 4k, which may yet pass)" in text
+
+
+def test_the_trials_that_the_verdict_asks_for_are_the_fewest_that_would_confirm_it():
+    # The lower end for n right of n is n / (n + 3.84), which reaches 0.8 at 16. A trial has three.
+    assert "--trials 6 " in judged(outcomes("auto", 6, 6, 6))[1]
+    assert "too few" in judged(outcomes("auto", 15, 15, 15))[1]
+    assert "too few" not in judged(outcomes("auto", 18, 18, 18))[1]
+
+
+@pytest.mark.parametrize("agreement", [-1, 0, 0.5, 1])
+@pytest.mark.parametrize("draws", [9, 32])
+def test_intervals_cover_the_true_score_however_twins_go_together(draws, agreement):
+    rng, covered, shared = random.Random(0), 0, {"task": "t", "status": "done", "chance": 0.5}
+    for _ in range(1000):
+        truth, items = rng.uniform(0.05, 0.95), []
+        for draw in range(draws):
+            one, other = rng.random(), rng.random()
+            if rng.random() < abs(agreement):
+                other = one if agreement > 0 else 1 - one
+            items += [shared | {"draw": draw, "correct": x < truth} for x in (one, other)]
+        cell = statistics.summary(items)
+        covered += cell["low"] <= truth <= cell["high"]
+    # Two standard errors of the simulation are 14.
+    assert covered >= 950 - 14
 
 
 def test_a_task_at_chance_without_filler_tells_nothing_and_counts_for_nothing():
@@ -79,7 +107,7 @@ def test_a_task_at_chance_without_filler_tells_nothing_and_counts_for_nothing():
     items = outcomes("none", 64, 36, 64, **reasoning) + outcomes("auto", 64, 36, 0, **reasoning)
     lengths, text = judged(items + outcomes("none", 20, 20, 0) + outcomes("auto", 20, 20, 20))
     assert lengths == [0, 2048]
-    assert text.startswith("Best: `auto`")
+    assert text.startswith("Use `auto`")
     assert "on negation even without filler, so that task tells nothing about it" in text
 
 
@@ -89,33 +117,33 @@ def test_fine_retrieval_does_not_hide_poor_perplexity():
         items + perplexities("yarn", 6, 22, 25) + perplexities("auto", 6, 20, 21)
     )
     assert lengths == [4096, 4096, 2048, 4096]
-    assert text.startswith("Best: `auto`")
+    assert text.startswith("Use `auto`")
 
 
 def test_one_passage_is_not_sure():
-    assert "too few trials to be sure" in judged(perplexities("yarn", 1, 20, 20))[1]
+    assert "--trials 6" in judged(perplexities("yarn", 1, 20, 20))[1]
 
 
 def test_a_group_reaches_as_far_as_its_weakest_task():
     items = outcomes("yarn", 40, 40, 40, 40) + outcomes("yarn", 40, 40, 40, 26, task="needle")
-    assert "retrieves up to 2k tokens" in judged(items)[1]
+    assert "up to 2k tokens" in judged(items)[1]
 
 
 def test_a_method_that_is_clearly_better_at_the_longest_length_is_named():
     _, text = judged(outcomes("yarn", 30, 30, 25, 0) + outcomes("auto", 30, 30, 23, 23))
-    assert "`auto` holds no further, but scores clearly higher" in text
+    assert "`auto` has no greater effective length, but scores clearly higher" in text
 
 
 def test_a_model_does_not_win_by_being_unable_to_take_a_task():
     able = outcomes("none", 20, 20, 20, 20, 0) + perplexities("none", 6, 20, 20, 20)
     unable = outcomes("none", 20, 0, 0, 0, 0) + perplexities("none", 6, 90, 90, 90)
     _, text = judged(able + [item | {"model": "broken"} for item in unable])
-    assert text.startswith("Best: `none` on m.")
+    assert text.startswith("Use `none` on m,")
 
 
 def test_running_out_of_memory_is_said_and_loses_no_comparison():
     items = perplexities("auto", 6, 20, 20) + perplexities("yarn", 6, 20)
     failed = [i | {"length": 4096, "status": "out-of-memory"} for i in perplexities("yarn", 6, 20)]
     _, text = judged(items + [{k: v for k, v in i.items() if k != "loss"} for i in failed])
-    assert text.startswith("The trials are too few to tell")
+    assert "does not tell it from `yarn`" in text
     assert "`yarn` ran out of memory at 4k tokens" in text

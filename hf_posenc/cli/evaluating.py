@@ -1,25 +1,36 @@
 """``hf-posenc eval``."""
 
+import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import hf_posenc
 from hf_posenc.cli import flags, printing
 
+if TYPE_CHECKING:
+    from hf_posenc.evaluation.results import Estimate, Results
+
+_SHOWN_CHARACTERS = 300
+
 
 def evaluate(
     models: Annotated[list[str], Argument(help="Hub ids, model folders or adapter folders.")],
     methods: Annotated[
-        str, Option(help="Names from `hf-posenc methods`, as in none,yarn:beta_fast=16.")
-    ] = "none,auto",
+        str | None,
+        Option(
+            help="Names from `hf-posenc methods`, as in none,yarn:beta_fast=16.",
+            show_default="none,auto",
+        ),
+    ] = None,
     tasks: Annotated[
         str | None,
         Option(
             help="From passkey, needle, multi-key, multi-value, variable-tracking, modus-ponens, "
             "syllogism, comparison, event-order, negation, coreference and perplexity; or "
-            "retrieval, reasoning or all. Options go as in syllogism:hops=2:distractors=1.",
+            "retrieval, reasoning or all; or ruler, or one of its tasks, such as niah_single_1. "
+            "Options go as in syllogism:hops=2:distractors=1 or passkey:wording=usual.",
             show_default="passkey",
         ),
     ] = None,
@@ -35,8 +46,32 @@ def evaluate(
     text: flags.Text = None,
     text_column: flags.TextColumn = None,
     questions: Annotated[
-        str | None, Option(help="A JSONL file with context, question and answers in each line.")
+        str | None,
+        Option(
+            help="Your own: rows with context, question and answers, SQuAD, LongBench, RULER's "
+            "JSONL or chats, in any format that --text takes."
+        ),
     ] = None,
+    columns: Annotated[
+        str | None,
+        Option(
+            help="Other names in --questions, as in context=doc,answers=gold. Also for question, "
+            "choices, id and category."
+        ),
+    ] = None,
+    prompt_template: Annotated[
+        str | None,
+        Option(help=r"For --questions: text with {context}, {question}, {choices} and \n."),
+    ] = None,
+    scorer: Annotated[
+        str | None,
+        Option(
+            help="For --questions: contains, exact_match, f1, or FILE.py:FUNCTION, which takes "
+            "the answer and the list of expected ones, and returns 0 to 1.",
+            show_default="contains in chat mode, else exact_match",
+        ),
+    ] = None,
+    system_prompt: Annotated[str | None, Option(help="Text to go before each prompt.")] = None,
     chat: Annotated[
         bool | None, Option(help="Use the chat template.", show_default="if there is one")
     ] = None,
@@ -46,50 +81,110 @@ def evaluate(
     seed: flags.Seed = 0,
     out: Annotated[
         Path | None,
-        Option(help="The folder to write to, or to resume in.", show_default="results/eval-N"),
+        Option(help="The folder to write to, resume or extend.", show_default="results/eval-N"),
+    ] = None,
+    endpoint: Annotated[
+        str | None,
+        Option(
+            help="An OpenAI-compatible server to ask, such as http://localhost:8000/v1. The model "
+            "then gives only the tokenizer and config. A key is read from OPENAI_API_KEY."
+        ),
+    ] = None,
+    served_model: Annotated[
+        str | None, Option(help="The server's name for the model.", show_default="its only one")
+    ] = None,
+    concurrency: Annotated[
+        int | None, Option(help="Requests to the server at a time.", show_default="4")
     ] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     device_map: flags.DeviceMap = None,
     attn_implementation: flags.Attention = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only show the prompts, tokens, memory and expected time.")
+    ] = False,
 ) -> None:
     """Find out how far models read and reason under each method."""
     from hf_posenc.runs.folder import free_name
 
+    keywords: dict[str, Any] = {
+        "methods": methods,
+        "tasks": tasks,
+        "lengths": lengths,
+        "depths": depths,
+        "trials": trials,
+        "max_length": max_length,
+        "original_length": original_length,
+        "text": text,
+        "text_column": text_column,
+        "questions": questions,
+        "columns": columns,
+        "prompt_template": prompt_template and prompt_template.replace(r"\n", "\n"),
+        "scorer": scorer,
+        "system_prompt": system_prompt and system_prompt.replace(r"\n", "\n"),
+        "chat": chat,
+        "max_new_tokens": max_new_tokens,
+        "seed": seed,
+        "endpoint": endpoint,
+        "served_model": served_model,
+    }
+    machine: dict[str, Any] = {"device": device, "dtype": dtype, "device_map": device_map}
+    machine |= {"attn_implementation": attn_implementation, "concurrency": concurrency}
+    if dry_run:
+        _show_estimate(hf_posenc.evaluate(models, **keywords, **machine, out=out, dry_run=True))
+        return
     out = out or free_name(Path("results"), "eval")
     with printing.resumable(out):
-        results = hf_posenc.evaluate(
-            models,
-            methods=methods,
-            tasks=tasks,
-            lengths=lengths,
-            depths=depths,
-            trials=trials,
-            max_length=max_length,
-            original_length=original_length,
-            text=text,
-            text_column=text_column,
-            questions=questions,
-            chat=chat,
-            max_new_tokens=max_new_tokens,
-            seed=seed,
-            out=out,
-            device=device,
-            dtype=dtype,
-            device_map=device_map,
-            attn_implementation=attn_implementation,
-        )
+        results = hf_posenc.evaluate(models, **keywords, **machine, out=out)
     if printing.is_main_process():
-        show(results, out)
+        show(results, out, machine)
 
 
-def show(results: dict[str, Any], out: Path) -> None:
-    """Print a run's tables and its verdict."""
-    from hf_posenc.evaluation.reporting import tables
+def show(results: "Results", out: Path, machine: dict[str, Any] | None = None) -> None:
+    """Print the tables and the verdict, whose command gets ``out`` and the ``machine`` flags."""
+    from hf_posenc.evaluation.reporting import command, tables
 
     shown = [tables.task_table(results, *pair) for pair in tables.model_tasks(results)]
-    for table in shown + tables.short_prompt_tables(results):
+    for table in shown + tables.category_tables(results) + tables.short_prompt_tables(results):
         printing.table(table.title, table.headings, table.rows)
-    printing.say(f"Wrote report.html, results.json, results.csv and the plots to {out}\n")
-    for line in results["notes"] + results["verdict"]:
+    printing.say(f"Wrote report.html, answers.csv, results.json, results.csv and plots to {out}")
+    verdict = command.with_flags(results["verdict"], (machine or {}) | {"out": out})
+    for line in [*results["notes"], "", *verdict]:
         printing.say(line)
+
+
+def _show_estimate(estimate: "Estimate") -> None:
+    from hf_posenc.runs.memory import format_bytes
+
+    for task, prompt in estimate["sample_prompts"].items():
+        if len(prompt) > 2 * _SHOWN_CHARACTERS:
+            prompt = f"{prompt[:_SHOWN_CHARACTERS]} [...] {prompt[-_SHOWN_CHARACTERS:]}"
+        printing.say(f"The shortest prompt of {task}:\n{textwrap.indent(prompt, '  | ')}\n")
+    counts = ("prompts", "tokens", "prefill_tokens")
+    rows = [
+        [run["model"], run["method"], *(f"{run[k]:,}" for k in counts), _duration(run["seconds"])]
+        for run in estimate["runs"]
+    ]
+    headings = ("model", "method", "prompts", "tokens", "to prefill", "time")
+    printing.table("The work that is left", headings, rows)
+    for needs in estimate["memory"]:
+        size = {k: format_bytes(needs[k] or 0) for k in ("needed", "weights", "kv_cache", "device")}
+        printing.say(
+            f"{needs['model']} needs about {size['needed']}"
+            + f" of the device's {size['device']}" * bool(needs["device"])
+            + f": {size['weights']} of weights, and a KV cache of {size['kv_cache']} at "
+            f"{needs['longest']:,} tokens."
+        )
+    if estimate["memory"]:
+        total = _duration(sum(run["seconds"] for run in estimate["runs"]))
+        printing.say(f"Expect about {total}, beside the time to load and patch each model.")
+    for note in estimate["notes"]:
+        printing.say(note)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "the server's"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -2,36 +2,45 @@
 
 import contextlib
 import platform
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, overload
 
 import torch
 import transformers
 
 import hf_posenc
+from hf_posenc import checks
 from hf_posenc.checks import PathLike
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.reporting import statistics
-from hf_posenc.evaluation.reporting.statistics import Record
+from hf_posenc.evaluation.reporting.command import command
 from hf_posenc.evaluation.reporting.verdict import verdict
-from hf_posenc.evaluation.running.models import EvaluatedModel, choose_models, fingerprint
-from hf_posenc.evaluation.running.runner import Runner
+from hf_posenc.evaluation.results import FORMAT_VERSION, Estimate, Record, Results
+from hf_posenc.evaluation.running import cost
+from hf_posenc.evaluation.running.endpoint import Endpoint
+from hf_posenc.evaluation.running.journal import Journal
+from hf_posenc.evaluation.running.models import EvaluatedModel, choose_models
+from hf_posenc.evaluation.running.runner import SERVER, Job, Runner
 from hf_posenc.evaluation.tasks.plan import SHORT_TOKENS, Plan
-from hf_posenc.evaluation.tasks.settings import Settings
+from hf_posenc.evaluation.tasks.questions import Scorer
+from hf_posenc.evaluation.tasks.settings import MOST_TRIALS, Settings
 from hf_posenc.lengths import doublings, parse_length
-from hf_posenc.patching.api import patched, record_of, window_in_force
-from hf_posenc.runs.devices import Placement, dtype_name
+from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.folder import RunFolder
 from hf_posenc.runs.progress import progress as progress_bar
-from hf_posenc.saving.folders import hub_commit
 from hf_posenc.schemes import registry, specs
 from hf_posenc.schemes.base import Scheme
 
-FORMAT_VERSION = 1
-_PINNED = ("weights", "dtype", "scheme", "device", "attention")
 
-
+@overload
 def evaluate(
+    model: Any, tokenizer: Any = None, *, dry_run: Literal[False] = False, **keywords: Any
+) -> Results: ...
+@overload
+def evaluate(
+    model: Any, tokenizer: Any = None, *, dry_run: Literal[True], **keywords: Any
+) -> Estimate: ...
+def evaluate(  # type: ignore[misc]
     model: Any,
     tokenizer: Any = None,
     *,
@@ -45,40 +54,96 @@ def evaluate(
     text: PathLike | None = None,
     text_column: str | None = None,
     questions: PathLike | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    prompt_template: str | None = None,
+    scorer: str | Scorer | None = None,
+    system_prompt: str | None = None,
     chat: bool | None = None,
     max_new_tokens: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
+    endpoint: str | None = None,
+    served_model: str | None = None,
+    concurrency: int | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: str | None = None,
     attn_implementation: str | None = None,
+    dry_run: bool = False,
     progress: bool = True,
-) -> dict[str, Any]:
-    """Measure how far models read and reason under each method, and return ``results.json``.
+) -> Results | Estimate:
+    """Measure how far models read and reason under each method.
 
-    ``model`` is a name, a folder or a loaded model, a list of those, or a mapping from labels to
-    them. A loaded model runs where it is, and is left as it was. The other arguments are the flags
-    of ``hf-posenc eval``; ``methods`` may also hold schemes, and ``tasks`` objects of your own.
-    Files are written only if ``out`` is given, and the same call then resumes a killed run.
+    Args:
+        model: A name, a folder or a loaded model, a list of those, or a mapping from labels to
+            them. A loaded model runs where it is, and is left as it was.
+        tokenizer: Loaded or by name. By default, each model's own.
+        methods: Names such as ``"none,yarn:beta_fast=16"``, or schemes. By default ``none``, and a
+            loaded model's own patch or else ``auto``.
+        tasks: Names such as ``"passkey,ruler"``, or objects with a ``name`` and ``items(rng)``.
+            By default ``passkey``, unless there are ``questions``.
+        lengths: Of prompt and answer together. By default, doublings from the window to 4 times it.
+        depths: Where a single fact goes, from 0 at the start to 1 at the end.
+        trials: The draws at each depth, and the passages for perplexity.
+        max_length: What the methods are patched for. By default, the longest length.
+        original_length: The length that the model was trained on, if its config misstates it.
+        text: A file, a folder or a dataset of filler. By default, Python's language reference.
+        text_column: The column of ``text`` to read.
+        questions: A file of your own questions: plain rows, SQuAD, LongBench, RULER, or chats.
+        columns: Its columns with unusual names, as in ``{"context": "doc", "answers": "gold"}``.
+        prompt_template: For the questions, with ``{context}``, ``{question}`` and ``{choices}``.
+        scorer: For the questions: ``contains``, ``exact_match``, ``f1``, ``"FILE.py:FUNCTION"``, or
+            a function from an answer and the list of expected ones to a score from 0 to 1.
+        system_prompt: It goes before every prompt but perplexity's.
+        chat: Whether to use the chat template. By default, it is used if there is one.
+        max_new_tokens: The longest answer. By default, each task sets it.
+        seed: Of all that is drawn at random.
+        out: The folder for the report. A later call resumes its run, or extends it by more
+            models, methods, tasks, lengths or trials. With none, no files are written.
+        endpoint: The URL of an OpenAI-compatible server to ask. ``model`` then gives only the
+            tokenizer and the config. A key is read from ``OPENAI_API_KEY``.
+        served_model: The name that the server knows the model by, if it has several.
+        concurrency: The requests that are open at a time, by default 4.
+        device: Where a named model runs. By default, the fastest.
+        dtype: A named model's. By default, bfloat16 where that is fast.
+        device_map: ``"auto"`` spreads a named model over the devices.
+        attn_implementation: The attention back end of a named model.
+        dry_run: Only count the prompts, and estimate the memory and the time.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The contents of ``results.json``, or with ``dry_run``, the estimate.
+
+    Raises:
+        ValueError: If an argument or a file cannot be used, the run cannot fit in memory, ``out``
+            holds a run with other settings, or the server cannot be used.
     """
+    hardware = {"device": device, "dtype": dtype, "device_map": device_map}
+    hardware |= {"attn_implementation": attn_implementation}
+    patching = {"methods": methods, "max_length": max_length}
+    server = _server(endpoint, served_model, concurrency, patching | hardware)
     chosen = None if methods is None else specs.choose_methods(methods)
     target = None if max_length is None else parse_length(max_length, "max_length")
     window = None if original_length is None else parse_length(original_length, "original_length")
     placement = Placement.choose(device, dtype, device_map, attn_implementation)
     folder = None if out is None else RunFolder(out)
-    is_main_process = placement.processes.rank == 0
-    if folder and is_main_process:
-        folder.check()
-    subjects = choose_models(model, tokenizer)
-    placed = any(value is not None for value in (device, dtype, device_map, attn_implementation))
-    if placed and all(subject.preloaded for subject in subjects):
+    own_folder = folder if placement.processes.rank == 0 else None
+    if own_folder:
+        own_folder.check()
+    models = choose_models(model, tokenizer)
+    if any(value is not None for value in hardware.values()) and all(m.preloaded for m in models):
         raise InputError("A loaded model runs as it is. Give its name to set a device or a dtype.")
-    chosen = chosen or specs.choose_methods(subjects[0].usual_methods())
-    first = window or subjects[0].window
+    if server and len(models) > 1:
+        raise InputError("`endpoint` goes with one model, whose tokenizer the server has too")
+    chosen = {SERVER: None} if server else chosen or specs.choose_methods(models[0].usual_methods())
+    first = window or models[0].window
     settings = Settings.check(
         tasks=tasks,
         questions=questions,
+        columns=columns,
+        prompt_template=prompt_template,
+        scorer=scorer,
+        system_prompt=system_prompt,
         lengths=doublings(first, target or 4 * first) if lengths is None else lengths,
         depths=depths,
         trials=trials,
@@ -88,106 +153,126 @@ def evaluate(
         source=text,
         column=text_column,
     )
-    work = []
-    for subject in subjects:
-        own_window = window or subject.window
-        compared = registry.NONE in chosen and len(chosen) > 1
-        short = min(SHORT_TOKENS, own_window // 2) if compared else None
-        plan = Plan(settings, subject.tokenizer, short_length=short, window=own_window)
-        work.append(
-            (subject, subject.schemes(chosen, target or settings.lengths[-1], window), plan)
-        )
     stored = {
-        "models": [subject.label for subject in subjects],
+        "models": [one.label for one in models],
         "methods": list(chosen),
         "max_length": target,
         "original_length": window,
         **settings.to_dict(),
+        "text": settings.text,
+        "questions": None if questions is None else str(questions),
+        "endpoint": server and server.url,
+        "served_model": served_model,
     }
+    journal = Journal(folder, placement.processes)
+    journal.check(stored)
+    jobs = [_job(one, chosen, settings, target, window, journal) for one in models]
+    notes = list(dict.fromkeys(note for job in jobs for note in _notes(job)))
+    if checks.flag(dry_run, "dry_run"):
+        notes += _reruns(jobs, journal)
+        return cost.estimate(jobs, journal, placement, notes, remote=bool(server))
+    if server:
+        served_model = server.model_name(models[0].label)
+    else:
+        cost.check_memory(jobs, placement)
 
-    with folder.claimed() if folder and is_main_process else contextlib.nullcontext():
-        if folder and is_main_process:
-            prompts = {f"the prompts of {s.label}": plan.digest for s, _, plan in work}
-            folder.pin({"the command": "eval"} | stored | prompts)
-        runs, items = _run(work, placement, folder, shown=progress and is_main_process)
-        sources = {
-            "text": settings.text,
-            "questions": None if questions is None else str(questions),
-        }
-        notes = list(dict.fromkeys(note for _, _, plan in work for note in plan.notes))
-        notes += [note for subject, schemes, _ in work for note in _idle(subject, schemes)]
-        results = _results(stored | sources, runs, items, notes)
-        if folder and is_main_process:
+    with own_folder.claimed() if own_folder else contextlib.nullcontext():
+        journal.begin(stored)
+        notes += _reruns(jobs, journal)
+        total = sum(len(left) for job in jobs for left in job.pending(journal).values())
+        with progress_bar(total, shown=progress and placement.processes.rank == 0) as advance:
+            runner = Runner(journal, placement, advance)
+            for job in jobs:
+                if server and served_model:
+                    runner.run_remotely(job, server, served_model)
+                else:
+                    runner.run_locally(job)
+        typed = _can_be_typed(models, tokenizer, methods, tasks, scorer)
+        results = _results(stored, runner.runs, runner.items, notes, typed=typed)
+        if own_folder:
             from hf_posenc.evaluation.reporting.report import write_outputs
 
-            write_outputs(results, folder.path)
+            journal.finish(stored)
+            write_outputs(results, own_folder.path, hardware)
     return results
 
 
-def _idle(subject: EvaluatedModel, schemes: dict[str, Scheme | None]) -> list[str]:
-    """Name the methods that have nothing to extend, and so would seem to cost nothing."""
-    return [
-        f"{method} extends nothing on {subject.label}, since its target is inside the window of "
+def _server(
+    url: str | None, served_model: str | None, concurrency: int | None, local: Record
+) -> Endpoint | None:
+    if url is None:
+        if served_model is not None or concurrency is not None:
+            raise InputError("served_model and `concurrency` go with `endpoint`")
+        return None
+    if str(local["methods"]).strip().lower() == registry.NONE:
+        local = local | {"methods": None}
+    if given := [name for name, value in local.items() if value is not None]:
+        raise InputError(f"A server runs its model as it was started, so `{given[0]}` cannot apply")
+    return Endpoint(url, served_model, concurrency)
+
+
+def _job(
+    model: EvaluatedModel,
+    methods: dict[str, Scheme | None],
+    settings: Settings,
+    target: int | None,
+    window: int | None,
+    journal: Journal,
+) -> Job:
+    own_window, compared = window or model.window, registry.NONE in methods and len(methods) > 1
+    schemes = model.schemes(methods, target or settings.lengths[-1], window)
+    plan = Plan(
+        settings,
+        model.tokenizer,
+        short_length=min(SHORT_TOKENS, own_window // 2) if compared else None,
+        window=own_window,
+        remote=SERVER in methods,
+        passages=journal.passages(model.label),
+    )
+    return Job(model, schemes, plan)
+
+
+def _notes(job: Job) -> list[str]:
+    """Add the methods that have nothing to extend, and so would seem to cost nothing."""
+    return job.plan.notes + [
+        f"{method} extends nothing on {job.model.label}, since its target is inside the window of "
         f"{scheme.original_length:,}. Give longer lengths, or a larger max_length."
-        for method, scheme in schemes.items()
+        for method, scheme in job.schemes.items()
         if scheme and not scheme.replaces_rope and scheme.scaling_factor == 1
     ]
 
 
-def _run(
-    work: list[tuple[EvaluatedModel, dict[str, Scheme | None], Plan]],
-    placement: Placement,
-    folder: RunFolder | None,
-    *,
-    shown: bool,
-) -> tuple[list[Record], list[Record]]:
-    runner, runs, items = Runner(folder, placement.processes), [], []
-    total = sum(len(runner.share(s.label, m, plan)) for s, methods, plan in work for m in methods)
-    with progress_bar(total, shown=shown) as advance:
-        for subject, schemes, plan in work:
-            with subject.loaded(placement) as model:
-                own = [_describe(model, subject, name, schemes[name], plan) for name in schemes]
-                if folder and placement.processes.rank == 0:
-                    folder.pin(
-                        {f"{r['model']}, {r['method']}, {k}": r[k] for r in own for k in _PINNED}
-                    )
-                # No process adds to the journal before the first has checked the folder.
-                placement.processes.gather([])
-                for method, scheme in schemes.items():
-                    with patched(model, scheme or registry.NONE):
-                        items += runner.run(model, subject.label, method, plan, advance)
-                runs += own
-            del model
-    return runs, items
+def _reruns(jobs: list[Job], journal: Journal) -> list[str]:
+    return [
+        f"{method} on {job.model.label} is now patched for {scheme.target_length:,} tokens, and "
+        "not as before, so its earlier answers do not count where that changes them."
+        for job in jobs
+        for method, scheme in job.schemes.items()
+        if scheme and journal.has_other_scheme(job.model.label, method, job.scheme_hash(method))
+    ]
 
 
-def _describe(
-    model: Any, subject: EvaluatedModel, method: str, scheme: Scheme | None, plan: Plan
-) -> Record:
-    with patched(model, scheme or registry.NONE):
-        record = record_of(model)
-        return {
-            "model": subject.label,
-            "method": method,
-            "scheme": record and registry.to_dict(record.scheme),
-            "stock_loadable": record is None or not record.needs_plugin,
-            "window": window_in_force(model),
-            "mode": "chat" if plan.prompter.chat else "base",
-            # A model does not remember its commit, and the caller may have asked for any.
-            "revision": None if subject.preloaded else hub_commit(model.config.name_or_path),
-            "weights": fingerprint(model),
-            "dtype": dtype_name(model.dtype),
-            "device": model.device.type,
-            "attention": model.config.get_text_config()._attn_implementation,
-        }
+def _can_be_typed(
+    models: list[EvaluatedModel], tokenizer: Any, methods: Any, tasks: Any, scorer: Any
+) -> bool:
+    """Whether the command line can repeat a call, as it cannot with objects or labels."""
+    named = all(not m.preloaded and m.scheme is None and m.label == str(m.source) for m in models)
+    given = [v for value in (methods, tasks, scorer) if value for v in specs.listed(value, "")]
+    return named and tokenizer is None and all(isinstance(value, str) for value in given)
 
 
-def _results(settings: Record, runs: list[Record], items: list[Record], notes: list[str]) -> Record:
+def _results(
+    settings: Record, runs: list[Record], items: list[Record], notes: list[str], *, typed: bool
+) -> Results:
     cells = statistics.cells(items)
-    limits = statistics.bars(cells)
+    limits = statistics.thresholds(cells)
+
+    def again(trials: int) -> str | None:
+        return command(settings | {"trials": min(trials, MOST_TRIALS)}) if typed else None
+
     return {
         "format_version": FORMAT_VERSION,
-        "verdict": verdict(runs, items, limits),
+        "verdict": verdict(runs, items, limits, settings["trials"], again),
         "notes": notes,
         "versions": {
             "hf_posenc": hf_posenc.__version__,
@@ -200,5 +285,6 @@ def _results(settings: Record, runs: list[Record], items: list[Record], notes: l
         "effective_lengths": statistics.effective_lengths(items, limits),
         "short_prompts": statistics.short_prompt_changes(items),
         "cells": cells,
+        "categories": statistics.categories(items),
         "items": items,
     }

@@ -1,13 +1,14 @@
-"""Feed prompts to a model in chunks, and reuse the cache where one begins like the last."""
+"""Feed prompts to a model in chunks, and reuse the KV cache where they begin alike."""
 
+import copy
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache, DynamicLayer
 from transformers.cache_utils import LinearAttentionLayer
 
 from hf_posenc.patching import routing
@@ -19,6 +20,17 @@ CHUNK = {"cpu": 256}
 CHUNK_ELSEWHERE = 512
 WIDER = 4
 """Where no other prompt will branch off, chunks are so many times wider, which is faster."""
+MAX_LOOKAHEAD = 32
+"""The most tokens after a prompt that may be prefilled with it, and then be cropped off."""
+
+
+def new_cache(model: Any) -> Cache:
+    """Return an empty KV cache. Made without a config, it keeps all keys of sliding layers too.
+
+    Its users crop it no further back than ``MAX_LOOKAHEAD`` tokens before the start of the last
+    call, unless it is a plain ``DynamicCache``. To go further back, they copy it beforehand.
+    """
+    return DynamicCache(config=find_decoder(model).config if has_recurrent_layers(model) else None)
 
 
 def cache_keyword(model: Any) -> str:
@@ -27,14 +39,25 @@ def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in names else "past_key_values"
 
 
+def input_device(model: Any) -> torch.device:
+    """Return the device on which a model takes its tokens."""
+    weight = model.get_input_embeddings().weight
+    return torch.device("cpu") if weight.is_meta else weight.device
+
+
+def chunk_size(device: torch.device) -> int:
+    """Return the tokens in a chunk of a prefix that other prompts may share."""
+    return CHUNK.get(device.type, CHUNK_ELSEWHERE)
+
+
 def has_recurrent_layers(model: Any) -> bool:
     """Return whether some layers cache a state, as linear and convolutional ones do."""
     layers = DynamicCache(config=find_decoder(model).config).layers
     return any(isinstance(layer, LinearAttentionLayer) for layer in layers)
 
 
-def _switches_by_length(model: Any) -> bool:
-    """Whether the checkpoint's own scaling picks its table from the length of each call."""
+def scales_by_length(model: Any) -> bool:
+    """Whether the checkpoint's own scaling picks its frequencies from the length of each call."""
     decoder = find_decoder(model)
     if isinstance(decoder.rotary_emb, Rotary):
         return False
@@ -43,54 +66,98 @@ def _switches_by_length(model: Any) -> bool:
     return own["rope_type"] == "dynamic" or own.get("short_factor") != own.get("long_factor")
 
 
-class PrefixCache:
-    """One cache for one model under one scheme.
+def chunk_starts(length: int, splits: Collection[int], chunk: int) -> list[int]:
+    """Return where the chunks of a prompt start: at each split, and every ``WIDER`` chunks."""
+    spans = itertools.pairwise([0, *sorted({s for s in splits if 0 < s < length}), length])
+    return [start for a, b in spans for start in range(a, b, WIDER * chunk)]
 
-    Chunks start at fixed places and only whole ones are reused. So a prompt's logits are the same
-    to the last bit, whatever was read before it.
+
+class PrefixCache:
+    """One KV cache for one model under one scheme.
+
+    Where a prompt's chunks start depends on that prompt alone, and only whole chunks are reused.
+    So its logits are the same to the last bit, whatever was read before it.
+
+    Attributes:
+        can_look_ahead: Whether tokens after a prompt can be fed with it and cropped off again,
+            with no effect on the prompt's own logits.
     """
 
     def __init__(self, model: Any) -> None:
         self._model, self._keyword = model, cache_keyword(model)
-        weight = model.get_input_embeddings().weight
-        self._device = torch.device("cpu") if weight.is_meta else weight.device
-        self._chunk = CHUNK.get(self._device.type, CHUNK_ELSEWHERE)
-        self._one_pass, self._recurrent = _switches_by_length(model), has_recurrent_layers(model)
+        self._device = input_device(model)
+        self.chunk = chunk_size(self._device)
+        self._one_pass, self._recurrent = scales_by_length(model), has_recurrent_layers(model)
+        self.can_look_ahead = not (self._one_pass or self._recurrent)
         self.reset()
 
     def reset(self) -> None:
-        """Drop the cache. Made without a config, it keeps the keys of sliding layers too."""
-        config = find_decoder(self._model).config if self._recurrent else None
-        self._cache = DynamicCache(config=config)
-        self._fed: list[Tensor] = []
-        self._known = torch.zeros(0, dtype=torch.int32)
+        """Drop the cache."""
+        self._cache, self._length = new_cache(self._model), 0
+        self._chunks: list[Tensor] = []
+        self._copies: dict[int, Cache] = {}
 
-    def prefill(self, ids: Tensor, keep: int = 1, sharing: int | None = None) -> Iterator[Tensor]:
-        """Fill the cache with ``ids``, and yield the logits of the last ``keep``, in pieces.
+    def prefill(
+        self,
+        ids: Tensor,
+        keep: int = 1,
+        sharing: int | None = None,
+        *,
+        splits: Collection[int] | None = None,
+        revisited: Collection[int] = (),
+    ) -> Iterator[Tensor]:
+        """Fill the cache with a prompt.
 
-        ``sharing`` says that other prompts have no more than so many first tokens in common.
+        Args:
+            ids: Its tokens, ``[N]``.
+            keep: How many of the last tokens to return logits for.
+            sharing: The most first tokens that other prompts have in common with it.
+            splits: In place of ``sharing``, the exact offsets at which they may branch off.
+            revisited: The chunk starts from which later prompts will go on. A cache that cannot
+                be cropped that far back is copied there.
+
+        Yields:
+            The float32 logits of the last ``keep`` tokens, a chunk at a time.
         """
+        if splits is None:
+            splits = range(0, (len(ids) if sharing is None else sharing) + 1, self.chunk)
+        starts = chunk_starts(len(ids), splits, self.chunk)
         if self._one_pass:
             # Stock dynamic scaling keeps its longest length until it meets a short input.
             self.reset()
             self.extend([0])
-        chunk = len(ids) if self._one_pass else self._chunk
-        narrow = (len(ids) if sharing is None else sharing) // chunk * chunk
-        common = min(len(self._known), len(ids) - keep, narrow)
-        shared = int((ids[:common] == self._known[:common]).cumprod(0).sum()) // chunk * chunk
-        self.crop(shared)
-        starts = [*range(shared, narrow, chunk), *range(narrow, len(ids), WIDER * chunk)]
-        for start, stop in itertools.pairwise([*starts, len(ids)]):
+            starts = [0]
+        spans = list(itertools.pairwise([*starts, len(ids)]))
+        reusable = 0
+        for (start, stop), held in zip(spans, self._chunks, strict=False):
+            if stop > len(ids) - keep or not torch.equal(held, ids[start:stop].int()):
+                break
+            reusable = stop
+        self._rewind(reusable)
+        self._chunks = [ids[start:stop].int() for start, stop in spans if stop <= self._length]
+        self._copies = {at: held for at, held in self._copies.items() if at in revisited}
+        for start, stop in spans[len(self._chunks) :]:
+            if start and start in revisited and start not in self._copies and not self._is_plain:
+                self._copies[start] = copy.deepcopy(self._cache)
             wanted = min(stop - start, stop - (len(ids) - keep))
             logits = self._forward(ids[start:stop], max(wanted, 1))
-            if stop <= narrow:
-                self._known = ids[:stop]
             if wanted > 0:
                 yield logits
 
     def extend(self, ids: Sequence[int]) -> Tensor:
-        """Add a few tokens to the cache, and return their logits."""
+        """Add a few tokens to the cache, and return their logits, ``[T, vocabulary]``."""
         return self._forward(torch.tensor(ids), len(ids))
+
+    def peek(self, ids: Sequence[int]) -> Tensor:
+        """Return the logits that ``extend`` would, and leave the cache as it was."""
+        length = self._length
+        before = copy.deepcopy(self._cache) if self._recurrent else None
+        logits = self.extend(ids)
+        if before is None:
+            self.crop(length)
+        else:
+            self._cache, self._length, self._chunks = before, length, self._chunks[:-1]
+        return logits
 
     def attention(self, ids: Sequence[int]) -> list[Tensor]:
         """Add a few tokens to the cache, and return their weights ``[H, T, S]`` in each layer."""
@@ -101,28 +168,39 @@ class PrefixCache:
             layers = self._call(torch.tensor(ids), 1, output_attentions=True).attentions
         finally:
             config._attn_implementation_internal = own
-        return [shares[0].float().cpu() for shares in layers]
+        return [attn_weights[0].float().cpu() for attn_weights in layers]
 
     def crop(self, length: int) -> None:
-        """Keep only the first ``length`` tokens."""
-        if length == 0:
+        """Keep only the first ``length`` tokens. See ``new_cache`` for how far back that may be."""
+        if (extra := self._length - length) <= 0:
+            return
+        ids = torch.cat(self._chunks)[:length]
+        if self._recurrent or not length:
+            # A recurrent state cannot go back, so the tokens are read again.
             self.reset()
-        elif (extra := self._cache.get_seq_length() - length) > 0:
-            if self._recurrent:
-                self._refill(length)
-            else:
-                self._cache.crop(-extra)
-        self._known = self._known[: length // self._chunk * self._chunk]
+            for chunk in ids.split(WIDER * self.chunk) if length else ():
+                self._call(chunk, 1)
+            return
+        self._cache.crop(-extra)
+        ends = [end for end in itertools.accumulate(map(len, self._chunks)) if end < length]
+        self._chunks, self._length = list(ids.tensor_split(ends)), length
 
-    def _refill(self, length: int) -> None:
-        """Feed the first tokens again, in the same chunks, since a state cannot be cropped."""
-        fed, known = self._fed, self._known
-        self.reset()
-        self._known = known
-        for ids in fed:
-            if length > 0:
-                self._call(ids[:length], 1)
-            length -= len(ids)
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the cache holds every key, and so can be cropped to any length."""
+        layers = self._cache.layers
+        return type(self._cache) is DynamicCache and all(type(x) is DynamicLayer for x in layers)
+
+    def _rewind(self, length: int) -> None:
+        """Go back to ``length`` tokens, or else to the last copy before that."""
+        self._copies = {at: held for at, held in self._copies.items() if at <= length}
+        if length and self._is_plain:
+            self.crop(length)
+        elif self._copies:
+            self._length = max(self._copies)
+            self._cache = self._copies.pop(self._length)
+        else:
+            self.reset()
 
     def _forward(self, ids: Tensor, keep: int) -> Tensor:
         logits: Tensor = self._call(ids, keep).logits[0, -keep:].float()
@@ -130,8 +208,8 @@ class PrefixCache:
 
     @torch.no_grad()
     def _call(self, ids: Tensor, keep: int, **keywords: Any) -> Any:
-        if self._recurrent:
-            self._fed.append(ids)
+        self._chunks.append(ids.int())
+        self._length += len(ids)
         return self._model(
             input_ids=ids[None].to(self._device, torch.long),
             use_cache=True,
@@ -139,3 +217,49 @@ class PrefixCache:
             **{self._keyword: self._cache},
             **keywords,
         )
+
+
+class BatchCache:
+    """The KV cache of a batch of short prompts, which are padded on the left.
+
+    Attributes:
+        logits: Those of each prompt's last token, ``[B, 1, vocabulary]``.
+    """
+
+    def __init__(self, model: Any, prompts: Sequence[Tensor]) -> None:
+        self._model, self._cache = model, new_cache(model)
+        self._keyword, self._device = cache_keyword(model), input_device(model)
+        ids = torch.nn.utils.rnn.pad_sequence(list(prompts), True, -1, "left").to(self._device)
+        self._attention_mask = (ids >= 0).long()
+        self.logits = self._forward(ids.clamp(min=0), 1)
+
+    def extend(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Add tokens to each prompt, and return their logits, ``[B, T, vocabulary]``.
+
+        Rows shorter than the longest are filled up on the right with tokens that mean nothing.
+        """
+        width = max(map(len, rows))
+        ids = torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=self._device)
+        self._attention_mask = torch.cat((self._attention_mask, torch.ones_like(ids)), 1)
+        return self._forward(ids, width)
+
+    def peek(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Return the logits that ``extend`` would, and leave the cache as it was."""
+        logits = self.extend(rows)
+        self._cache.crop(-logits.shape[1])
+        self._attention_mask = self._attention_mask[:, : -logits.shape[1]]
+        return logits
+
+    @torch.no_grad()
+    def _forward(self, ids: Tensor, keep: int) -> Tensor:
+        position_ids = (self._attention_mask.cumsum(1) - 1).clamp(min=0)
+        output = self._model(
+            input_ids=ids.long(),
+            attention_mask=self._attention_mask,
+            position_ids=position_ids[:, -ids.shape[1] :],
+            use_cache=True,
+            logits_to_keep=keep,
+            **{self._keyword: self._cache},
+        )
+        logits: Tensor = output.logits[:, -keep:].float()
+        return logits

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.tasks.plan import FULL, Plan, Trial
+from hf_posenc.evaluation.tasks.plan import Plan
 from hf_posenc.evaluation.tasks.settings import Settings
+from hf_posenc.evaluation.tasks.trial import FULL, Trial
 from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.lengths import doublings
 from hf_posenc.patching.api import describe, window_in_force
@@ -27,7 +28,13 @@ def plan_for(
     text: str | None,
     text_column: str | None,
 ) -> Plan:
-    """Check what is to be run, and fill in the rest. The model need not hold its weights."""
+    """Check the flags of ``inspect --attention``, and build the prompts.
+
+    The model need not hold its weights.
+
+    Raises:
+        InputError: A flag cannot be used, or the task has no premises.
+    """
     scheme, window = describe(model), window_in_force(model)
     settings = Settings.check(
         tasks=task or "needle",
@@ -37,7 +44,7 @@ def plan_for(
         source=text,
         column=text_column,
     )
-    trials_of(plan := Plan(settings, tokenizer, short_length=None))
+    trials_of(plan := Plan(settings, tokenizer))
     return plan
 
 
@@ -49,7 +56,7 @@ def trials_of(plan: Plan) -> list[Trial]:
     return found
 
 
-def _looked(cache: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
+def _attention_statistics(cache: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
     """Return the share on the premises, the entropy and an even share, ``[3, layers, heads]``.
 
     Each is a mean over the tokens that predict the right answer.
@@ -60,22 +67,30 @@ def _looked(cache: PrefixCache, plan: Plan, trial: Trial) -> Tensor:
         answer = prompt.choices[list(item.choices).index(item.answers[0])]
     else:
         answer = plan.prompter.encode(f" {item.answers[0]}")
-    for _ in cache.prefill(prompt.ids[:-1], sharing=max(prompt.offsets)):
+    for _ in cache.prefill(prompt.ids[:-1], splits=prompt.splits):
         pass
     layers = cache.attention([int(prompt.ids[-1]), *answer[:-1]])
     premises = torch.zeros(layers[0].shape[-1])
     for start, end in zip(prompt.offsets, prompt.ends, strict=True):
         premises[start:end] = 1
-    on_premises = torch.stack([(shares @ premises).mean(-1) for shares in layers])
-    entropy = torch.stack([torch.special.entr(shares).sum(-1).mean(-1) for shares in layers])
+    on_premises = torch.stack([(attn_weights @ premises).mean(-1) for attn_weights in layers])
+    entropy = torch.stack(
+        [torch.special.entr(attn_weights).sum(-1).mean(-1) for attn_weights in layers]
+    )
     return torch.stack((on_premises, entropy, premises.mean().expand_as(entropy)))
 
 
 def measure(model: Any, plan: Plan, advance: Callable[[str], None]) -> dict[str, Any]:
-    """Return the contents of ``attention.json``, for the scheme in force."""
+    """Return the contents of ``attention.json``, for the scheme in force.
+
+    Args:
+        model: A loaded model.
+        plan: From ``plan_for``.
+        advance: Called after each prompt, with a few words on it.
+    """
     cache, found, trials = PrefixCache(model), defaultdict(list), trials_of(plan)
     for trial in trials:
-        found[trial.length].append(_looked(cache, plan, trial))
+        found[trial.length].append(_attention_statistics(cache, plan, trial))
         advance(f"{len(trial.prompt.ids):,} tokens")
     means = {length: torch.stack(found[length]).mean(0) for length in plan.settings.lengths}
     scheme = describe(model)

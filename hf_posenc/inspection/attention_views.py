@@ -16,16 +16,16 @@ def rows(found: dict[str, Any]) -> list[list[str]]:
     """Return a row for each length. Entropy is in nats, and both are means over all heads."""
     table = []
     for entry in found["lengths"]:
-        shares = torch.tensor(entry["on_premises"])
-        top = shares.flatten().topk(min(_TOP, shares.numel()))
+        on_premises = torch.tensor(entry["on_premises"])
+        top = on_premises.flatten().topk(min(_TOP, on_premises.numel()))
         heads = (
-            "{}.{} {:.0%}".format(*divmod(index, shares.shape[1]), share)
+            "{}.{} {:.0%}".format(*divmod(index, on_premises.shape[1]), share)
             for share, index in zip(top.values.tolist(), top.indices.tolist(), strict=True)
         )
         table.append(
             [
                 format_length(entry["length"]),
-                f"{shares.mean():.1%}",
+                f"{on_premises.mean():.1%}",
                 f"{entry['even_share']:.1%}",
                 f"{torch.tensor(entry['entropy']).mean():.2f}",
                 f"{math.log(entry['length']):.2f}",
@@ -46,8 +46,8 @@ def draw(found: dict[str, Any]) -> bytes:
         heads.set(xlabel="head", ylabel="layer", title=f"Heads at {format_length(lengths[-1])}")
         heads.locator_params(integer=True)
         for entry in entries:
-            shares = torch.tensor(entry["on_premises"]).mean(1)
-            layers.plot(shares, marker=".", label=format_length(entry["length"]))
+            on_premises = torch.tensor(entry["on_premises"]).mean(1)
+            layers.plot(on_premises, marker=".", label=format_length(entry["length"]))
         layers.set(xlabel="layer", ylabel="share on the premises", title="Layers")
         layers.locator_params(axis="x", integer=True)
         layers.legend()

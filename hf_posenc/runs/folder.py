@@ -65,20 +65,41 @@ class RunFolder:
         finally:
             lock.release()
 
-    def pin(self, settings: dict[str, Any]) -> None:
-        """Record settings, and refuse any that differ from those behind the work in the folder."""
-        stored: dict[str, Any] = {}
-        if self._settings.exists():
-            stored = checks.json_object(self._settings)
-            checks.format_version(stored, FORMAT_VERSION, str(self._settings))
-        for key, value in json.loads(json.dumps({"the release": __version__} | settings)).items():
-            if stored.setdefault(key, value) != value:
+    def stored(self, newest: int = FORMAT_VERSION) -> dict[str, Any]:
+        """Return the recorded settings, if any, whose format may be up to version ``newest``."""
+        if not self._settings.exists():
+            return {}
+        stored = checks.json_object(self._settings)
+        checks.format_version(stored, newest, str(self._settings))
+        return stored
+
+    def store(self, settings: dict[str, Any], version: int = FORMAT_VERSION) -> None:
+        """Replace the recorded settings."""
+        write_json(self._settings, {"format_version": version} | settings)
+
+    def compare(self, stored: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        """Return the stored settings with the new ones added.
+
+        Raises:
+            InputError: A setting has another value than the stored one.
+        """
+        settings = json.loads(json.dumps({"the release": __version__} | settings))
+        for key, value in settings.items():
+            if stored.get(key, value) != value:
                 raise InputError(
                     f"{self.path} holds a run with other settings: {key} was "
                     f"{str(stored[key])[:200]}, and is now {str(value)[:200]}. "
                     "Choose a new folder."
                 )
-        write_json(self._settings, {"format_version": FORMAT_VERSION} | stored)
+        return stored | settings
+
+    def pin(self, settings: dict[str, Any], version: int = FORMAT_VERSION) -> None:
+        """Record settings, and refuse any that differ from those behind the work in the folder."""
+        # Each command has its own versions, so the wrong command is named first.
+        if self._settings.exists() and "the command" in settings:
+            command = {"the command": settings["the command"]}
+            self.compare(checks.json_object(self._settings), command)
+        self.store(self.compare(self.stored(version), settings), version)
 
     def append(self, rank: int, entry: dict[str, Any]) -> None:
         """Add one finished piece of work to a process's journal."""

@@ -1,13 +1,16 @@
 """The look of all plots. Figures are made without pyplot, so no screen or global state is used."""
 
 import contextlib
+import functools
 import io
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
+from anyascii import anyascii
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from hf_posenc.lengths import format_length
 
@@ -27,8 +30,7 @@ _STYLE: dict[Any, Any] = {
 @contextlib.contextmanager
 def drawing(rows: int, columns: int, size: tuple[float, float]) -> Iterator[tuple[Figure, Any]]:
     """Yield a figure and its grid of axes, each ``size`` inches wide and high."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context(_STYLE):
         figure = Figure((size[0] * columns + 1, size[1] * rows + 0.5), layout="constrained")
         yield figure, figure.subplots(rows, columns, squeeze=False)
 
@@ -49,8 +51,37 @@ def plain_log_axis(axes: Any) -> None:
     axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
 
 
+@functools.cache
+def _family_with(character: str) -> str | None:
+    """Return the usual font if it has a character, or else an installed one that does."""
+    usual = font_manager.findfont(font_manager.FontProperties())
+    installed = sorted(
+        font.fname
+        for font in font_manager.fontManager.ttflist
+        # Last Resort has a box for each character, and matplotlib cannot scale colour emoji.
+        if font.style == "normal" and not font.name.startswith("Last Resort")
+        if "Emoji" not in font.name
+    )
+    for path in (usual, *installed):
+        with contextlib.suppress(OSError, RuntimeError):
+            if (font := font_manager.get_font(path)).get_char_index(ord(character)):
+                return str(font.family_name)
+    return None
+
+
+def _make_legible(label: Text) -> None:
+    """Give a label the fonts that its script needs. What no font has is transliterated."""
+    if (text := label.get_text()).isascii():
+        return
+    families = {c: _family_with(c) for c in text if not c.isascii()}
+    label.set_text("".join(c if c.isascii() or families[c] else anyascii(c) or "?" for c in text))
+    label.set_fontfamily([*label.get_fontfamily(), *sorted(filter(None, {*families.values()}))])
+
+
 def png(figure: Figure) -> bytes:
     """Render a figure. Call this inside ``drawing``."""
+    for label in figure.findobj(Text):
+        _make_legible(label)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return buffer.getvalue()

@@ -28,7 +28,7 @@ def progress(total: int | None, *, shown: bool) -> Iterator[Callable[[str], None
 
         def advance(words: str) -> None:
             nonlocal logged, done
-            done, elapsed = done + 1, time.monotonic() - start
+            done, elapsed = min(done + 1, total or done + 1), time.monotonic() - start
             bar.update(task, completed=done, description=words)
             if not console.is_terminal and (elapsed - logged >= LOG_EVERY_SECONDS or done == total):
                 logged = elapsed

@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from omegaconf import OmegaConf
 
 from hf_posenc.evaluation.reporting import tables
+from hf_posenc.evaluation.results import Results
 from hf_posenc.runs import plots
 from hf_posenc.runs.folder import write_text
 from hf_posenc.schemes.registry import scheme_classes
@@ -37,7 +37,7 @@ def _fenced(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def _scores(results: dict[str, Any]) -> str:
+def _scores(results: Results) -> str:
     lines = []
     for table in (tables.task_table(results, *pair) for pair in tables.model_tasks(results)):
         cells = zip(table.headings[1:], table.rows[0][1:], strict=True)

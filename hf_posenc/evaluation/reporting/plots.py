@@ -4,9 +4,16 @@ import math
 import textwrap
 from typing import Any
 
-from hf_posenc.evaluation.reporting.statistics import Record, grouped, method_label, summary, where
-from hf_posenc.evaluation.tasks.item import PERPLEXITY
-from hf_posenc.evaluation.tasks.plan import FULL
+from hf_posenc.evaluation.reporting.statistics import (
+    format_score,
+    grouped,
+    method_label,
+    summary,
+    where,
+)
+from hf_posenc.evaluation.results import Record, Results
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, RULER
+from hf_posenc.evaluation.tasks.trial import FULL
 from hf_posenc.lengths import format_length
 from hf_posenc.runs import plots
 
@@ -18,15 +25,15 @@ def _panels(count: int) -> tuple[int, int]:
     return math.ceil(count / _COLUMNS), min(count, _COLUMNS)
 
 
-def _name(results: Record, model: str, method: str) -> str:
+def _name(results: Results, model: str, method: str) -> str:
     label = method_label(results["runs"], model, method)
     return f"{label} on {model}" if len(results["settings"]["models"]) > 1 else label
 
 
-def heatmap(results: Record, task: str) -> bytes | None:
-    """Draw a panel for each model and method, unless the task is perplexity."""
+def heatmap(results: Results, task: str) -> bytes | None:
+    """Draw a panel for each model and method, unless the task is perplexity or RULER's."""
     items = where(results["items"], task=task, condition=FULL)
-    if items[0]["group"] == PERPLEXITY:
+    if not items or items[0]["group"] in (PERPLEXITY, RULER):
         return None
     runs, lengths = grouped(items, "model", "method"), results["settings"]["lengths"]
     depths = sorted({item["depth"] for item in items}, key=lambda d: 2 if d is None else d)
@@ -42,9 +49,7 @@ def heatmap(results: Record, task: str) -> bytes | None:
                 for x, cell in enumerate(row):
                     _label(axes, x, y, cell)
             axes.set_xticks(range(len(lengths)), map(format_length, lengths))
-            axes.set_yticks(
-                range(len(depths)), ["spread" if d is None else f"{d:g}" for d in depths]
-            )
+            axes.set_yticks(range(len(depths)), ["any" if d is None else f"{d:g}" for d in depths])
             axes.set(title=textwrap.fill(_name(results, *run), 28), xlabel="tokens", ylabel="depth")
         for axes in grid.flat[len(runs) :]:
             axes.remove()
@@ -55,14 +60,12 @@ def heatmap(results: Record, task: str) -> bytes | None:
 
 def _label(axes: Any, x: int, y: int, cell: Record) -> None:
     ran = cell["score"] is not None
-    words = (
-        f"{cell['correct']}/{cell['count']}" if ran else "no\nmemory" * bool(cell["out_of_memory"])
-    )
+    words = format_score(cell) if ran else "no\nmemory" * bool(cell["out_of_memory"])
     colour = "white" if ran and abs(cell["score"] - 0.5) > 0.3 else "black"
     axes.text(x, y, words, ha="center", va="center", color=colour)
 
 
-def curves(results: Record) -> bytes:
+def curves(results: Results) -> bytes:
     """Draw a panel for each task, with a line and its intervals for each model and method."""
     full = where(results["cells"], condition=FULL)
     tasks, runs = grouped(full, "task"), list(grouped(full, "model", "method"))

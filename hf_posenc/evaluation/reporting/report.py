@@ -1,4 +1,4 @@
-"""Write a run's files: ``results.json``, the CSV, the plots and one self-contained page."""
+"""Write a run's files: ``results.json``, the CSV files, the plots and one self-contained page."""
 
 import base64
 import itertools
@@ -7,18 +7,27 @@ from pathlib import Path
 
 import jinja2
 
-from hf_posenc.evaluation.reporting import plots, statistics, tables
-from hf_posenc.evaluation.reporting.statistics import Record, grouped, where
-from hf_posenc.evaluation.tasks.plan import FULL
+from hf_posenc.evaluation.reporting import command, plots, statistics, tables
+from hf_posenc.evaluation.reporting.statistics import grouped, where
+from hf_posenc.evaluation.results import Record, Results
+from hf_posenc.evaluation.tasks.item import QUESTIONS
+from hf_posenc.evaluation.tasks.trial import FULL
 from hf_posenc.runs.folder import write_json, write_text
 
 _FAILURES_PER_TASK = 4
 
 
-def write_outputs(results: Record, folder: Path) -> None:
-    """Write all files, the results first."""
+def write_outputs(results: Results, folder: Path, flags: Record | None = None) -> None:
+    """Write all files, the results first.
+
+    Args:
+        results: Of any format version.
+        folder: It must exist.
+        flags: What the report adds to the verdict's command, beside the folder.
+    """
     write_json(folder / "results.json", results)
-    write_text(folder / "results.csv", tables.as_csv(results))
+    write_text(folder / "results.csv", tables.cells_csv(results))
+    write_text(folder / "answers.csv", tables.answers_csv(results))
     pairs, images, sections = tables.model_tasks(results), {}, []
 
     def embedded(name: str, image: bytes | None) -> str | None:
@@ -33,7 +42,8 @@ def write_outputs(results: Record, folder: Path) -> None:
     for task in dict.fromkeys(task for _, task in pairs):
         section = {
             "task": task,
-            "tables": [tables.task_table(results, m, task) for m, t in pairs if t == task],
+            "tables": [tables.task_table(results, m, task) for m, t in pairs if t == task]
+            + (tables.category_tables(results) if task == QUESTIONS else []),
             "heatmap": embedded(f"heatmap {task}", plots.heatmap(results, task)),
             "failures": _failures(results, task),
         }
@@ -44,6 +54,9 @@ def write_outputs(results: Record, folder: Path) -> None:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     page = environment.get_template("report.jinja").render(
         results=results,
+        verdict=command.with_flags(results["verdict"], (flags or {}) | {"out": folder}),
+        is_command=command.is_command,
+        ruler_threshold=statistics.RULER_THRESHOLD,
         curves=curves,
         sections=sections,
         short_tables=tables.short_prompt_tables(results),
@@ -53,7 +66,7 @@ def write_outputs(results: Record, folder: Path) -> None:
     write_text(folder / "report.html", page)
 
 
-def _failures(results: Record, task: str) -> list[Record]:
+def _failures(results: Results, task: str) -> list[Record]:
     """Return a few wrong answers, taking the methods in turn and the shortest prompts first."""
     items = where(results["items"], task=task, condition=FULL)
     wrong = sorted((i for i in items if i.get("correct") is False), key=lambda i: i["length"])

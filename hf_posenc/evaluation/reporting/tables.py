@@ -5,15 +5,30 @@ import io
 from dataclasses import dataclass
 from typing import Any
 
-from hf_posenc.evaluation.reporting.statistics import Record, grouped, method_label, where
-from hf_posenc.evaluation.tasks.item import PERPLEXITY, QUESTIONS
-from hf_posenc.evaluation.tasks.plan import FULL, IN_WINDOW, NO_FILLER, NO_PREMISES, SHORT
+from hf_posenc.evaluation.reporting.statistics import (
+    SERVER_FAULTS,
+    format_score,
+    grouped,
+    method_label,
+    where,
+)
+from hf_posenc.evaluation.results import Record, Results
+from hf_posenc.evaluation.tasks import ruler
+from hf_posenc.evaluation.tasks.item import PERPLEXITY, QUESTIONS, RULER
+from hf_posenc.evaluation.tasks.trial import FULL, IN_WINDOW, NO_FILLER, NO_PREMISES, SHORT
 from hf_posenc.lengths import format_length
 
-_CSV_COLUMNS = (
+_CELL_COLUMNS = (
     *("model", "method", "task", "condition", "length", "score", "low", "high", "chance", "f1"),
     *("correct", "count", "cut_off", "out_of_memory"),
 )
+_CELL_COLUMNS_SINCE_2 = ("contains", "exact_match", "sample_size", *SERVER_FAULTS)
+_ANSWER_COLUMNS = (
+    *("model", "method", "task", "condition", "length", "depth", "index", "id", "category"),
+    *("question", "expected", "answer", "correct", "score", "contains", "exact_match", "f1"),
+    *("status", "prompt_tokens", "server_prompt_tokens", "error"),
+)
+_METRIC_NAMES = {"contains": "contains an answer", "exact_match": "exact match", "f1": "F1"}
 
 
 @dataclass(frozen=True)
@@ -25,66 +40,96 @@ class Table:
     rows: list[list[str]]
 
 
-def _shown(cells: list[Record]) -> str:
+def _shown(cells: list[Record], metric: str | None = None) -> str:
+    """Return a cell's score, its interval, the metrics other than the first, and its faults."""
     if not cells:
         return "-"
     (cell,) = cells
     if cell["score"] is None:
-        return "out of\nmemory"
-    if cell["group"] == PERPLEXITY:
-        lines = [f"{cell['score']:.2f}" if cell["score"] < 1e6 else f"{cell['score']:.1e}"]
-    else:
-        lines = [
-            f"{cell['correct']}/{cell['count']}",
-            f"{100 * cell['low']:.0f}-{cell['high']:.0%}",
-        ]
-    lines += [f"F1 {cell['f1']:.2f}"] if "f1" in cell else []
-    lines += [f"{cell['cut_off']} cut off"] if cell.get("cut_off") else []
-    lines += [f"{cell['out_of_memory']} out of memory"] if cell["out_of_memory"] else []
-    return "\n".join(lines)
+        return "out of\nmemory" if cell["out_of_memory"] else "failed"
+    lines = [format_score(cell)]
+    lines += [f"{100 * cell['low']:.0f}-{cell['high']:.0%}"] if "low" in cell else []
+    for name, short in (("contains", "contains"), ("exact_match", "EM")):
+        lines += [f"{short} {cell[name]:.0%}"] if name in cell and name != metric else []
+    lines += [f"F1 {cell['f1']:.2f}"] if "f1" in cell and metric != "f1" else []
+    faults = ("cut_off", "out_of_memory", *SERVER_FAULTS)
+    return "\n".join(lines + [f"{cell[f]} {f.replace('_', ' ')}" for f in faults if cell.get(f)])
 
 
-def _effective(found: list[Record]) -> str:
+def _effective(found: list[Record], shortest: int) -> str:
     if not found:
         return "tells\nnothing"
-    length, sure = found[0]["length"], found[0]["sure"]
-    return format_length(length) + ("" if sure else "\nunsure") if length else "none"
+    length, at_most = found[0]["length"], found[0].get("at_most", 0)
+    words = format_length(length) if length else f"below {format_length(shortest)}"
+    if at_most > length:
+        return f"{words}\nperhaps {format_length(at_most)}"
+    return words + "\nfew trials" * (not found[0]["sure"])
 
 
-def task_table(results: Record, model: str, task: str) -> Table:
-    """One row for each method: its controls, its score at each length, and how far it holds."""
+def _metric(results: Results, model: str) -> str:
+    """Return the name of the first score of a model's questions."""
+    asked = where(results["items"], model=model, group=QUESTIONS)
+    return str(asked[0].get("metric", "exact_match"))
+
+
+def task_table(results: Results, model: str, task: str) -> Table:
+    """One row for each method: its score at each length, its controls, and its effective length."""
     cells, lengths = where(results["cells"], model=model, task=task), results["settings"]["lengths"]
     group, chance = cells[0]["group"], max(cell.get("chance", 0) for cell in cells)
+    metric = _metric(results, model) if group == QUESTIONS else None
     controls = [c for c in (NO_FILLER, NO_PREMISES, IN_WINDOW) if where(cells, condition=c)]
-    headings = ["method", *map(format_length, lengths), *(c.replace("-", " ") for c in controls)]
+    names = {NO_PREMISES: "no context"} if group == QUESTIONS else {}
+    headings = ["method", *map(format_length, lengths)]
+    headings += [f"control, {names.get(c, c.replace('-', ' '))}" for c in controls]
     rows = []
     for (method,), own in grouped(cells, "method").items():
-        label = method_label(results["runs"], model, method)
-        rows.append([label, *(_shown(where(own, condition=FULL, length=n)) for n in lengths)])
-        rows[-1] += [_shown(where(own, condition=control)) for control in controls]
+        row = [_shown(where(own, condition=FULL, length=n), metric) for n in lengths]
+        row += [_shown(where(own, condition=control), metric) for control in controls]
         if group != QUESTIONS:
             found = where(results["effective_lengths"], model=model, method=method, task=task)
-            rows[-1].append(_effective(found))
+            row.append(_effective(found, lengths[0]))
+        rows.append([method_label(results["runs"], model, method), *row])
     if group == PERPLEXITY:
-        detail = (
-            f"the same last {where(results['items'], task=task)[0].get('scored_tokens', '')} tokens"
-        )
+        scored = where(results["items"], task=task)[0].get("scored_tokens", "")
+        detail = f"the same last {scored} tokens"
+    elif task == RULER:
+        count = len(grouped(where(results["items"], model=model, group=RULER), "task"))
+        detail = f"the mean of {count} of its {len(ruler.TASKS)} tasks"
+    elif metric:
+        detail = _METRIC_NAMES.get(metric, metric) + f", chance {chance:.0%}" * bool(chance)
     else:
-        detail = "exact match" if group == QUESTIONS else f"chance {chance:.0%}"
-    headings += ["holds to"] * (group != QUESTIONS)
+        detail = "RULER" if group == RULER else f"chance {chance:.0%}"
+    headings += ["effective length"] * (group != QUESTIONS)
     return Table(f"{task} on {model} ({detail})", headings, rows)
 
 
-def model_tasks(results: Record) -> list[tuple[Any, ...]]:
+def category_tables(results: Results) -> list[Table]:
+    """For each model, the score of each category of the user's questions under each method."""
+    tables = []
+    for (model,), cells in grouped(results.get("categories", []), "model").items():
+        methods, metric = (
+            [method for (method,) in grouped(cells, "method")],
+            _metric(results, model),
+        )
+        rows = [
+            [category or "(none)", *(_shown(where(own, method=m), metric) for m in methods)]
+            for (category,), own in grouped(cells, "category").items()
+        ]
+        labels = [method_label(results["runs"], model, method) for method in methods]
+        tables.append(Table(f"questions on {model}, by category", ["category", *labels], rows))
+    return tables
+
+
+def model_tasks(results: Results) -> list[tuple[Any, ...]]:
     """Return each pair of a model and a task."""
     return list(grouped((c for c in results["cells"] if c["condition"] != SHORT), "model", "task"))
 
 
-def short_prompt_tables(results: Record) -> list[Table]:
+def short_prompt_tables(results: Results) -> list[Table]:
     """What each method does to prompts that need no extension."""
     return [
         Table(
-            f"Short prompts on {model}, against none",
+            f"Short prompts on {model}, against the baseline, none",
             ["method", "perplexity", "accuracy without filler"],
             [
                 [
@@ -101,16 +146,32 @@ def short_prompt_tables(results: Record) -> list[Table]:
     ]
 
 
-def as_csv(results: Record) -> str:
-    """One row for each cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
+def cells_csv(results: Results) -> str:
+    """Return ``results.csv``: one row for each cell."""
+    added = _CELL_COLUMNS_SINCE_2 if results["format_version"] > 1 else ()
+    return _csv(results["cells"], (*_CELL_COLUMNS, *added), results["format_version"])
+
+
+def answers_csv(results: Results) -> str:
+    """Return ``answers.csv``: one row for each question put to a model, with its answer."""
+    rows = []
+    for item in (item for item in results["items"] if "question" in item):
+        choices = [f"{letter}. {text}" for letter, text in item.get("choices", {}).items()]
+        question = "\n".join([item["question"], *choices])
+        rows.append(item | {"question": question, "expected": " | ".join(item["expected"])})
+    # Excel takes a file for UTF-8 only if it begins with this mark.
+    return "\ufeff" + _csv(rows, _ANSWER_COLUMNS, results["format_version"])
+
+
+def _csv(records: list[Record], columns: tuple[str, ...], version: int) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    writer.writerow((*_CSV_COLUMNS, "format_version"))
-    for cell in results["cells"]:
-        values = [cell.get(column) for column in _CSV_COLUMNS]
+    writer.writerow((*columns, "format_version"))
+    for record in records:
         safe = [
             f"'{v}" if isinstance(v, str) and v.lstrip().startswith(tuple("=+-@")) else v
-            for v in values
+            for v in map(record.get, columns)
         ]
-        writer.writerow((*safe, results["format_version"]))
+        writer.writerow((*safe, version))
     return buffer.getvalue()

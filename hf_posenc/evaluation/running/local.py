@@ -1,115 +1,172 @@
-"""Put one trial to a model."""
+"""Answer trials with a model in this process."""
 
-import itertools
-from collections.abc import Iterator
+import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_posenc.errors import InputError
+from hf_posenc.evaluation.results import DONE, OUT_OF_MEMORY, Record
+from hf_posenc.evaluation.running.schedule import Request, Step, schedule
 from hf_posenc.evaluation.tasks import scoring
-from hf_posenc.evaluation.tasks.item import QUESTIONS, Item
-from hf_posenc.evaluation.tasks.plan import Trial
-from hf_posenc.evaluation.tasks.prompts import Prompt, Prompter
-from hf_posenc.forward.prefix_cache import PrefixCache
+from hf_posenc.evaluation.tasks.item import QUESTIONS
+from hf_posenc.evaluation.tasks.prompts import Prompter
+from hf_posenc.evaluation.tasks.trial import NO_PREMISES, Trial
+from hf_posenc.forward.prefix_cache import MAX_LOOKAHEAD, BatchCache, PrefixCache, input_device
+from hf_posenc.patching.api import window_in_force
+from hf_posenc.runs.devices import Processes, out_of_memory
 
-DONE, CUT_OFF, OUT_OF_MEMORY = "done", "cut-off", "out-of-memory"
 
-
-class Answerer:
+class LocalBackend:
     """Greedy answers and likelihoods from one model, under the scheme that is in force."""
 
     def __init__(self, model: Any, prompter: Prompter) -> None:
-        self.cache, self._prompter = PrefixCache(model), prompter
-        ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        self._ends = {
-            prompter.tokenizer.eos_token_id,
-            *(ends if isinstance(ends, list) else [ends]),
-        }
-        self._written: tuple[Tensor, list[int]] | None = None
+        self.cache, self._model, self._prompter = PrefixCache(model), model, prompter
+        tokenizer = prompter.tokenizer
+        eos = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self._eos = {tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
+        self._special = set(tokenizer.all_special_tokens) - {scoring.THINK, scoring.UNTHINK}
+        self._too_large: set[tuple[Any, ...]] = set()
 
-    def forget(self) -> None:
-        """Drop all that is kept from earlier trials."""
-        self.cache.reset()
-        self._written = None
+    def answer(
+        self, trials: Sequence[Trial], processes: Processes
+    ) -> Iterator[tuple[Trial, Record]]:
+        """Yield this process's share of the trials with their outcomes, in any order."""
+        window = window_in_force(self._model) if self.cache.can_look_ahead else 0
+        device = input_device(self._model)
+        for step in schedule(trials, device, window, processes.rank, processes.count):
+            for request, reply in zip(step.requests, self._attempt(step), strict=True):
+                yield from ((trial, _outcome(trial, reply)) for trial in request)
 
-    def answer(self, trial: Trial) -> dict[str, Any]:
-        """Return the outcome of a trial."""
-        if trial.item is not None and not trial.item.choices:
-            return self._write(trial, trial.item)
-        self._written = None
-        if trial.item is None:
-            return {"status": DONE, "loss": self._loss(trial), "scored_tokens": trial.tokens}
-        return self._choose(trial, trial.item)
+    def _attempt(self, step: Step) -> list[Record]:
+        """Run a step. Out of memory, a batch is split up, and a lone prompt gives up its cell."""
+        first = step.requests[0][0]
+        cell = first.task, first.condition, first.length
+        if cell not in self._too_large:
+            try:
+                return self.replies(step)
+            except (MemoryError, RuntimeError) as error:
+                if not out_of_memory(error):
+                    raise
+            self.cache.reset()
+            gc.collect()
+        if len(step.requests) > 1:
+            return [reply for request in step.requests for reply in self._attempt(Step([request]))]
+        self._too_large.add(cell)
+        return [{"status": OUT_OF_MEMORY}]
 
-    def _read(self, prompt: Prompt) -> Tensor:
-        (logits,) = self.cache.prefill(prompt.ids, sharing=max(prompt.offsets, default=None))
-        return _finite(logits)
+    def replies(self, step: Step) -> list[Record]:
+        """Return each request's ``loss``, ``log_likelihoods``, or what was ``written``."""
+        trial = step.requests[0][0]
+        if len(step.requests) > 1:
+            return self._batched(step.requests)
+        if trial.grader is None:
+            return [{"status": DONE, "loss": self._loss(trial), "scored_tokens": trial.tokens}]
+        if trial.prompt.choices:
+            return [{"log_likelihoods": self._choices(trial, step.revisited)}]
+        ids = []
+        for token in self._greedy(trial, step.revisited):
+            ids.append(token)
+            if reply := self._finished(trial, ids):
+                return [reply]
+        raise AssertionError("decoding never ends by itself")
 
-    def _greedy(self, prompt: Prompt) -> Iterator[int]:
-        """Yield the tokens that follow. Controls without premises often repeat one prompt."""
-        if self._written is None or not torch.equal(self._written[0], prompt.ids):
-            self._written = prompt.ids, [int(self._read(prompt).argmax())]
-        tokens = self._written[1]
-        for index in itertools.count():
-            if index == len(tokens):
-                tokens.append(int(self.cache.extend(tokens[-1:]).argmax()))
-            yield tokens[index]
+    def _prefill(self, trial: Trial, ahead: list[int], revisited: Sequence[int]) -> Tensor:
+        """Return the logits of the prompt's last token, and of the tokens ``ahead`` of it."""
+        ids = torch.cat((trial.prompt.ids, torch.tensor(ahead, dtype=torch.int32)))
+        splits = trial.prompt.splits
+        chunks = self.cache.prefill(ids, len(ahead) + 1, splits=splits, revisited=revisited)
+        return _finite(torch.cat(list(chunks)))
+
+    def _draft(self, trial: Trial) -> list[int]:
+        """Return a guess at the answer for speculative decoding: the expected one."""
+        assert trial.grader is not None
+        if not self.cache.can_look_ahead or self._prompter.thinks or trial.condition == NO_PREMISES:
+            return []
+        answers = trial.grader.answers[:1] if trial.group == QUESTIONS else trial.grader.answers
+        draft = self._prompter.encode(f" {', '.join(answers)}.")
+        return draft[: min(MAX_LOOKAHEAD, trial.tokens - 1)]
+
+    def _greedy(self, trial: Trial, revisited: Sequence[int]) -> Iterator[int]:
+        """Yield the likeliest tokens. A draft's token counts only if the model picks it itself."""
+        draft = self._draft(trial)
+        predicted = self._prefill(trial, draft, revisited).argmax(-1).tolist()
+        accepted = next((n for n, token in enumerate(draft) if token != predicted[n]), len(draft))
+        yield from predicted[: accepted + 1]
+        self.cache.crop(len(trial.prompt.ids) + accepted)
+        token = predicted[accepted]
+        while True:
+            yield (token := int(self.cache.extend([token]).argmax()))
+
+    def _finished(self, trial: Trial, ids: list[int]) -> Record | None:
+        """Return what was written, unless the model must go on."""
+        assert trial.grader is not None
+        ended = ids[-1] in self._eos
+        written = self._prompter.decode(ids[:-1] if ended else ids)
+        for special in self._special:
+            written = written.replace(special, " ")
+        written = scoring.THINK * self._prompter.thinks + written
+        if ended or len(ids) == trial.tokens or trial.grader.is_finished(written):
+            return {"written": written, "ended": ended}
+        return None
 
     def _loss(self, trial: Trial) -> float:
         ids, total = trial.prompt.ids, 0.0
         targets = ids[-trial.tokens :]
-        for logits in self.cache.prefill(ids[:-1], trial.tokens, sharing=0):
-            total -= _likelihood(logits, targets[: len(logits)].tolist())
+        for logits in self.cache.prefill(ids[:-1], trial.tokens, splits=()):
+            total -= _log_likelihood(logits, targets[: len(logits)].tolist())
             targets = targets[len(logits) :]
         return total / trial.tokens
 
-    def _choose(self, trial: Trial, item: Item) -> dict[str, Any]:
-        first, likelihoods = self._read(trial.prompt), {}
-        for choice, ids in zip(item.choices, trial.prompt.choices, strict=True):
-            rest = [self.cache.extend(ids[:-1])] if len(ids) > 1 else []
-            likelihoods[choice] = _likelihood(torch.cat([first, *rest]), ids)
-            self.cache.crop(len(trial.prompt.ids))
-        best = max(likelihoods, key=likelihoods.__getitem__)
-        outcome = {"status": DONE, "answer": best, "correct": best in item.answers}
-        return outcome | {"log_likelihoods": likelihoods}
+    def _choices(self, trial: Trial, revisited: Sequence[int]) -> list[float]:
+        choices = trial.prompt.choices
+        fits = self.cache.can_look_ahead and len(choices[0]) <= MAX_LOOKAHEAD
+        logits = self._prefill(trial, choices[0][:-1] if fits else [], revisited)
+        found = [_log_likelihood(logits, choices[0])] if fits else []
+        self.cache.crop(len(trial.prompt.ids))
+        for ids in choices[len(found) :]:
+            rest = [self.cache.peek(ids[:-1])] if len(ids) > 1 else []
+            found.append(_log_likelihood(torch.cat([logits[:1], *rest]), ids))
+        return found
 
-    def _write(self, trial: Trial, item: Item) -> dict[str, Any]:
-        own = trial.group == QUESTIONS
-        # One answer ends with its sentence, so that listing every candidate earns nothing.
-        begun = bool(item.prefix) and not self._prompter.thinks
-        one = begun and len(item.answers) == 1 and not scoring.SENTENCE.match(item.answers[0])
-        end = scoring.LINE if own else scoring.SENTENCE if one else None
-        ids: list[int] = []
-        written, text, ended = "", None, False
-        for token in self._greedy(trial.prompt):
-            if ended := token in self._ends:
-                break
-            ids.append(token)
-            written = self._decode(ids)
-            text = scoring.without_thinking(scoring.THINK * self._prompter.thinks + written)
-            if end and text and (match := end.match(text)):
-                text, ended = match[0], True
-            if ended or len(ids) == trial.tokens:
-                break
-        if own:
-            scores = {
-                "correct": scoring.exact_match(text or "", item.answers),
-                "f1": scoring.f1(text or "", item.answers),
-            }
-        else:
-            scores = {"correct": scoring.gives(text or "", item.answers)}
-        whole = ended or scores["correct"] or (not own and scoring.SENTENCE.match(text or ""))
-        answer = (written if text is None else text).strip()
-        return {"status": DONE if whole else CUT_OFF, "answer": answer, **scores}
+    def _batched(self, requests: list[Request]) -> list[Record]:
+        trials = [request[0] for request in requests]
+        batch = BatchCache(self._model, [trial.prompt.ids for trial in trials])
+        if trials[0].prompt.choices:
+            return [{"log_likelihoods": found} for found in _batched_choices(batch, trials)]
+        written: list[list[int]] = [[] for _ in trials]
+        replies: dict[int, Record] = {}
+        logits = _finite(batch.logits)
+        while True:
+            for row, token in enumerate(logits[:, -1].argmax(-1).tolist()):
+                written[row].append(token)
+                if row not in replies and (reply := self._finished(trials[row], written[row])):
+                    replies[row] = reply
+            if len(replies) == len(trials):
+                return [replies[row] for row in range(len(trials))]
+            logits = batch.extend([ids[-1:] for ids in written])
 
-    def _decode(self, ids: list[int]) -> str:
-        tokenizer = self._prompter.tokenizer
-        text: str = tokenizer.decode(ids)
-        for special in set(tokenizer.all_special_tokens) - {scoring.THINK, scoring.UNTHINK}:
-            text = text.replace(special, " ")
-        return text
+
+def _batched_choices(batch: BatchCache, trials: list[Trial]) -> list[list[float]]:
+    found: list[list[float]] = [[] for _ in trials]
+    for n in range(max(len(trial.prompt.choices) for trial in trials)):
+        rows = [t.prompt.choices[n] if n < len(t.prompt.choices) else [] for t in trials]
+        rest = [batch.peek([ids[:-1] for ids in rows])] if max(map(len, rows)) > 1 else []
+        for own, logits, ids in zip(found, torch.cat([batch.logits, *rest], 1), rows, strict=True):
+            own += [_log_likelihood(logits[: len(ids)], ids)] if ids else []
+    return found
+
+
+def _outcome(trial: Trial, reply: Record) -> Record:
+    if trial.grader is None or "status" in reply:
+        return reply
+    if "written" in reply:
+        return trial.grader.grade(reply["written"], ended=reply["ended"])
+    scores = dict(zip(trial.grader.choices, reply["log_likelihoods"], strict=True))
+    best = max(scores, key=scores.__getitem__)
+    return {"status": DONE, "answer": best, **trial.grader.metric(best), "log_likelihoods": scores}
 
 
 def _finite(logits: Tensor) -> Tensor:
@@ -118,7 +175,7 @@ def _finite(logits: Tensor) -> Tensor:
     return logits
 
 
-def _likelihood(logits: Tensor, ids: list[int]) -> float:
+def _log_likelihood(logits: Tensor, ids: list[int]) -> float:
     """The summed log-probability of each token under the row of logits before it."""
     targets = torch.tensor(ids, device=logits.device)
     return -float(torch.nn.functional.cross_entropy(_finite(logits), targets, reduction="sum"))

@@ -12,25 +12,33 @@ from hf_posenc.errors import InputError
 from hf_posenc.patching.api import (
     count_as_saved,
     describe,
+    original_config,
     patch,
     resolve,
     rotary_info_of,
+    saved_scheme,
     window_of,
 )
 from hf_posenc.patching.modes import evaluating
+from hf_posenc.patching.rotary_info import settings_of, widest_layer
 from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import as_tokenizer, load_outline, load_tokenizer
 from hf_posenc.schemes import specs
 from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.regions import AttentionRegion, RegionScheme
 
 _SAMPLES_PER_TENSOR = 64
 
 
 @dataclass(frozen=True, eq=False)
 class EvaluatedModel:
-    """A model to evaluate. ``source`` is its name, or the caller's loaded model.
+    """A model to evaluate.
 
-    A named model with a ``scheme`` runs as if it had been saved with that.
+    Attributes:
+        label: Its name in the results.
+        source: Its name, or the caller's loaded model.
+        outline: The model on the meta device, or the caller's loaded one.
+        scheme: If given, a named model runs as if it had been saved with it.
     """
 
     label: str
@@ -59,6 +67,26 @@ class EvaluatedModel:
             for label, scheme in methods.items()
         }
 
+    def unchanged_up_to(self, scheme: Scheme | None) -> int:
+        """Return the length up to which a resolved scheme gives the logits of ``none``, or 0."""
+        if scheme is None or scheme.replaces_rope or self.scheme or saved_scheme(self.outline):
+            return 0
+        config, rotary = original_config(self.outline), rotary_info_of(self.outline)
+        # A patch replaces scaling that goes by the length of a call, inside the window too.
+        if settings_of(config, rotary.scaled_type)["rope_type"] in ("dynamic", "longrope"):
+            return 0
+        rope = rotary.with_window(scheme.original_length).rope
+        if scheme.is_static:
+            return rope.window * scheme.is_identity(rope)
+        if scheme.needs_probe or not isinstance(scheme, RegionScheme):
+            # A probe chooses among heads and distances past the window alone.
+            return rope.window * scheme.needs_probe
+        widest, plain = widest_layer(config), AttentionRegion(stop=rope.window)
+        heads = getattr(widest, "num_key_value_heads", None) or widest.num_attention_heads
+        layers = (scheme.regions(rope, n, heads) for n in range(config.num_hidden_layers))
+        inside = (region for regions in layers for region in regions if region.start < rope.window)
+        return rope.window * all(region == plain for region in inside)
+
     def usual_methods(self) -> list[Any]:
         """The model as it was loaded, beside the caller's own patch or else ``auto``."""
         own = describe(self.outline) if self.preloaded else None
@@ -75,7 +103,11 @@ class EvaluatedModel:
 
 
 def choose_models(models: Any, tokenizer: Any) -> list[EvaluatedModel]:
-    """Return subjects for one model, a list of them, or a mapping from labels to them."""
+    """Check one model, a list of them, or a mapping from labels to them. No weights are loaded.
+
+    Raises:
+        InputError: A model or its tokenizer cannot be loaded, or two have the same name.
+    """
     if not isinstance(models, Mapping):
         several = models if isinstance(models, list | tuple) else [models]
         models = {_name(model) or "model": model for model in several}
@@ -84,18 +116,18 @@ def choose_models(models: Any, tokenizer: Any) -> list[EvaluatedModel]:
     if not models:
         raise InputError("Give at least one model")
     tokenizer = None if tokenizer is None else as_tokenizer(tokenizer)
-    subjects = []
+    chosen = []
     for label, model in models.items():
         if isinstance(model, EvaluatedModel):
-            subjects.append(model)
+            chosen.append(model)
             continue
         outline = model if isinstance(model, nn.Module) else load_outline(model)
         rotary_info_of(outline)
         if tokenizer is None and not _name(model):
             raise InputError("This model was not loaded by name, so pass its tokenizer too")
         own = load_tokenizer(_name(model)) if tokenizer is None else tokenizer
-        subjects.append(EvaluatedModel(str(label), model, outline, own))
-    return subjects
+        chosen.append(EvaluatedModel(str(label), model, outline, own))
+    return chosen
 
 
 def _name(model: Any) -> str:

@@ -1,76 +1,136 @@
-"""Run one model's trials under each method, with a journal that survives a kill."""
+"""Run each model's trials under each method, and only those that no earlier work answers."""
 
-import gc
-import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from hf_posenc.evaluation.reporting.statistics import Record
-from hf_posenc.evaluation.running.local import OUT_OF_MEMORY, Answerer
-from hf_posenc.evaluation.tasks.plan import Plan, Trial
-from hf_posenc.runs.devices import Processes, out_of_memory
-from hf_posenc.runs.folder import RunFolder
+from hf_posenc.evaluation.results import Record
+from hf_posenc.evaluation.running.endpoint import Endpoint, EndpointBackend
+from hf_posenc.evaluation.running.journal import Journal, scheme_hash
+from hf_posenc.evaluation.running.local import LocalBackend
+from hf_posenc.evaluation.running.models import EvaluatedModel, fingerprint
+from hf_posenc.evaluation.tasks.plan import Plan
+from hf_posenc.evaluation.tasks.trial import KEY, Trial
+from hf_posenc.patching.api import patched, record_of, window_in_force
+from hf_posenc.runs.devices import Placement, dtype_name
+from hf_posenc.saving.folders import hub_commit
+from hf_posenc.schemes import registry
+from hf_posenc.schemes.base import Scheme
 
-_KEY = ("model", "method", "task", "condition", "length", "depth", "index")
+SERVER = "server"
+"""The name of the one method under which an endpoint is evaluated."""
 
 
-def _key(record: Record) -> str:
-    return json.dumps([record[name] for name in _KEY])
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One model, its resolved schemes by method, and its trials."""
+
+    model: EvaluatedModel
+    schemes: dict[str, Scheme | None]
+    plan: Plan
+
+    def scheme_hash(self, method: str) -> str:
+        """Return the hash of a method's scheme."""
+        scheme = self.schemes[method]
+        return scheme_hash(None if scheme is None else registry.to_dict(scheme))
+
+    def hashes(self, method: str) -> dict[Trial, str]:
+        """Return the hash of the scheme for each trial: ``none`` where it changes nothing."""
+        own, unchanged = self.scheme_hash(method), self.model.unchanged_up_to(self.schemes[method])
+        trials = self.plan.trials
+        return {t: registry.NONE if t.total_tokens <= unchanged else own for t in trials}
+
+    def pending(self, journal: Journal) -> dict[str, list[Trial]]:
+        """Return the trials that each method must run, after the journal and the methods before."""
+        taken: set[tuple[Trial, str]] = set()
+        found = {}
+        for method in self.schemes:
+            left = [
+                (trial, scheme)
+                for trial, scheme in self.hashes(method).items()
+                if (trial, scheme) not in taken
+                and not journal.find(self.model.label, scheme, trial)
+            ]
+            taken.update(left)
+            found[method] = [trial for trial, _ in left]
+        return found
 
 
 class Runner:
-    """Shares trials out among the processes, and skips those that the folder already holds."""
+    """Runs jobs, and gathers their ``runs`` and ``items`` on every process."""
 
-    def __init__(self, folder: RunFolder | None, processes: Processes) -> None:
-        self._folder, self._processes = folder, processes
-        entries = processes.gather(folder.entries() if folder and processes.rank == 0 else [])
-        # What ran out of memory is tried again.
-        self._done = {_key(e): e for e in entries if e["status"] != OUT_OF_MEMORY}
+    def __init__(
+        self, journal: Journal, placement: Placement, advance: Callable[[str], None]
+    ) -> None:
+        self._journal, self._placement, self._advance = journal, placement, advance
+        self.runs: list[Record] = []
+        self.items: list[Record] = []
 
-    def share(self, model: str, method: str, plan: Plan) -> list[Trial]:
-        """Return the trials that this process has yet to run."""
-        names = {"model": model, "method": method}
-        left = [trial for trial in plan.trials if _key(names | trial.key) not in self._done]
-        return left[self._processes.rank :: self._processes.count]
+    def run_locally(self, job: Job) -> None:
+        """Load a job's model, and patch it once for each method."""
+        label = job.model.label
+        with job.model.loaded(self._placement) as model:
+            self._journal.pin({f"{label}, {k}": v for k, v in _weights(model).items()})
+            for method, scheme in job.schemes.items():
+                with patched(model, scheme or registry.NONE):
+                    run = _describe(model, job, method)
+                    pinned = ["weights", "attention", *["scheme"] * (scheme is None)]
+                    self._journal.pin({f"{label}, {method}, {k}": run[k] for k in pinned})
+                    self._run(LocalBackend(model, job.plan.prompter), job, run)
 
-    def run(
-        self, model: Any, label: str, method: str, plan: Plan, advance: Callable[[str], None]
-    ) -> list[Record]:
-        """Return the records of all trials, on every process."""
-        names = {"model": label, "method": method}
-        answerer, too_large, records = Answerer(model, plan.prompter), set(), []
-        for trial in self.share(label, method, plan):
-            cell = (trial.task, trial.condition, trial.length)
-            outcome = None if cell in too_large else _attempt(answerer, trial)
-            if outcome is None:
-                too_large.add(cell)
-            records.append(names | _question(trial) | (outcome or {"status": OUT_OF_MEMORY}))
-            if self._folder is not None:
-                self._folder.append(self._processes.rank, records[-1])
-            advance(f"{method}, {trial.task}, {len(trial.prompt.ids):,} tokens")
-        found = self._done | {_key(record): record for record in self._processes.gather(records)}
-        return [found[_key(names | trial.key)] for trial in plan.in_order]
+    def run_remotely(self, job: Job, endpoint: Endpoint, served_model: str) -> None:
+        """Ask a server a job's trials."""
+        self._journal.pin({"the server": endpoint.url, "the served model": served_model})
+        run = {
+            "model": job.model.label,
+            "method": SERVER,
+            "scheme": None,
+            "stock_loadable": True,
+            "window": job.model.window,
+            "mode": "chat" if job.plan.prompter.chat else "base",
+            **dict.fromkeys(("revision", "weights", "dtype", "device", "attention")),
+            "endpoint": endpoint.url,
+            "served_model": served_model,
+        }
+        self._run(EndpointBackend(endpoint, served_model, job.plan.prompter), job, run)
+
+    def _run(self, backend: LocalBackend | EndpointBackend, job: Job, run: Record) -> None:
+        journal, processes = self._journal, self._placement.processes
+        names, hashes = {name: run[name] for name in ("model", "method")}, job.hashes(run["method"])
+        left = [t for t, scheme in hashes.items() if not journal.find(run["model"], scheme, t)]
+        entries = []
+        for trial, outcome in backend.answer(left, processes):
+            identity = {"scheme_hash": hashes[trial], "request_hash": trial.request_hash}
+            entries.append(names | trial.record | outcome | identity)
+            journal.append(entries[-1])
+            words = f"{trial.task}, {len(trial.prompt.ids):,} tokens"
+            for _ in range(processes.count):
+                self._advance(f"{run['model']}, {run['method']}, {words}")
+        journal.remember(entries := processes.gather(entries))
+        unanswered = {tuple(entry[name] for name in KEY): entry for entry in entries}
+        for trial, scheme in hashes.items():
+            entry = journal.find(run["model"], scheme, trial)
+            record = journal.record(entry or unanswered[tuple(trial.key.values())], trial)
+            self.items.append(names | record)
+        self.runs.append(run)
 
 
-def _attempt(answerer: Answerer, trial: Trial) -> Record | None:
-    try:
-        return answerer.answer(trial)
-    except (MemoryError, RuntimeError) as error:
-        if not out_of_memory(error):
-            raise
-    answerer.forget()
-    gc.collect()
-    return None
+def _weights(model: Any) -> Record:
+    found = {"weights": fingerprint(model), "dtype": dtype_name(model.dtype)}
+    return found | {"device": model.device.type}
 
 
-def _question(trial: Trial) -> Record:
-    record = trial.key | {"group": trial.group, "prompt_tokens": len(trial.prompt.ids)}
-    if (item := trial.item) is None:
-        return record
-    return record | {
-        "facts": [fact if len(fact) <= 300 else f"{fact[:300]}..." for fact in item.facts],
-        "fact_offsets": trial.prompt.offsets,
-        "question": item.question.strip(),
-        "expected": list(item.answers),
-        "chance": item.chance,
+def _describe(model: Any, job: Job, method: str) -> Record:
+    record = record_of(model)
+    return {
+        "model": job.model.label,
+        "method": method,
+        "scheme": record and registry.to_dict(record.scheme),
+        "stock_loadable": record is None or not record.needs_plugin,
+        "window": window_in_force(model),
+        "mode": "chat" if job.plan.prompter.chat else "base",
+        # A model does not remember its commit, and the caller may have asked for any.
+        "revision": None if job.model.preloaded else hub_commit(model.config.name_or_path),
+        **_weights(model),
+        "attention": model.config.get_text_config()._attn_implementation,
     }

@@ -1,30 +1,14 @@
 """Tasks by name, with options written as ``name:option=value:option=value``."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
-from hf_posenc.evaluation.tasks import reasoning, retrieval
-from hf_posenc.evaluation.tasks.item import PERPLEXITY, REASONING, RETRIEVAL
-from hf_posenc.lengths import parse_length
+from hf_posenc.evaluation.tasks import reasoning, retrieval, ruler
+from hf_posenc.evaluation.tasks.item import REASONING, RETRIEVAL, RULER
+from hf_posenc.evaluation.tasks.perplexity import Perplexity
 from hf_posenc.schemes.specs import listed, parse_spec, spec_of
-
-
-@dataclass(frozen=True)
-class Perplexity:
-    """The same last ``tokens`` at each length: by default 1024, or half of the shortest length."""
-
-    name: ClassVar[str] = PERPLEXITY
-    group: ClassVar[str] = PERPLEXITY
-
-    tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.tokens is not None:
-            object.__setattr__(self, "tokens", parse_length(self.tokens, "tokens"))
-
 
 _KINDS: list[Any] = [
     retrieval.Passkey,
@@ -44,13 +28,13 @@ TASKS = {kind.name: kind for kind in _KINDS}
 
 
 def choose_tasks(values: Any) -> dict[str, Any]:
-    """Return tasks by their labels. ``retrieval``, ``reasoning`` and ``all`` stand for several."""
+    """Return tasks by their labels. A group's name stands for its tasks. ``all`` lacks RULER."""
     tasks: dict[str, Any] = {}
     for value in listed(values, "tasks"):
         if isinstance(value, str):
             tasks |= _built_in(value)
         elif isinstance(getattr(value, "name", None), str) and hasattr(value, "items"):
-            if value.name in tasks or value.name in TASKS:
+            if value.name in tasks or value.name in TASKS or value.name in ruler.TASKS:
                 raise InputError(f"The name {value.name!r} is taken by another task")
             tasks[value.name] = value
         else:
@@ -60,7 +44,13 @@ def choose_tasks(values: Any) -> dict[str, Any]:
 
 def _built_in(spec: str) -> dict[str, Any]:
     name, given = parse_spec(spec)
-    name = checks.known_name(name, [*TASKS, RETRIEVAL, REASONING, "all"], "task")
+    name = checks.known_name(
+        name, [*TASKS, RETRIEVAL, REASONING, "all", RULER, *ruler.TASKS], "task"
+    )
+    if name == RULER or name in ruler.TASKS:
+        if given:
+            raise InputError(f"{name} takes no options")
+        return {own: ruler.RulerTask(own) for own in ruler.TASKS if name in (own, RULER)}
     tasks = {}
     for kind in (kind for kind in _KINDS if name in (kind.name, kind.group, "all")):
         names = [field.name for field in dataclasses.fields(kind)]

@@ -12,6 +12,8 @@ from torch import Tensor
 from hf_posenc.errors import InputError
 
 _SENTENCE_END = re.compile(r"[.!?][\"')\u201d\u2019]?(?=\s)|[\u3002\uff01\uff1f]|(?<=\S)(?=\n)")
+_STARTS_WITHIN = 2**18
+"""Passages start among so many first tokens, and so stay the same when more of a text is read."""
 
 
 def gather(documents: Iterable[str], characters: int) -> list[str]:
@@ -34,12 +36,14 @@ class Filler:
     """Tokens ``[N]``, and how good a break there is before each.
 
     A break is 2 after a sentence, 1 between characters, and 0 inside a character.
-    ``documents`` holds each document's first and last-plus-one token.
+    ``documents`` holds each document's first and last-plus-one token. ``period`` is the
+    length after which the tokens repeat, if they are a few sentences over and over.
     """
 
     ids: Tensor
     breaks: Tensor
     documents: list[tuple[int, int]]
+    period: int | None = None
 
     @classmethod
     def of(cls, texts: list[str], tokenizer: Any) -> "Filler":
@@ -76,16 +80,28 @@ class Filler:
             len(tokenizer.encode(" ".join([sentences] * n), add_special_tokens=False))
             for n in (1, 2)
         )
-        return cls(thrice.ids[once:twice], thrice.breaks[once:twice], [])
+        return cls(thrice.ids[once:twice], thrice.breaks[once:twice], [], twice - once)
 
     def passage(self, share: float, length: int) -> "Filler":
         """Return ``length`` tokens from about ``share`` of the way in, less any split character.
 
         The start does not depend on the length. The text starts again when it runs out.
         """
-        start = self.nearest_break(int(share * len(self.ids)), reach=64)
+        start = self.nearest_break(int(share * min(len(self.ids), _STARTS_WITHIN)), reach=64)
         index = torch.arange(start, start + length + 1) % len(self.ids)
         index = index[: int(self.breaks[index].nonzero().max())]
+        return Filler(self.ids[index], self.breaks[index], [], self.period)
+
+    def resumed(self, at: int, share: float) -> "Filler":
+        """Return filler that is as long, and from ``at`` on repeats from another sentence."""
+        starts = (self.breaks == 2).nonzero().flatten()
+        if self.period is None or not len(starts := starts[starts < self.period]):
+            return self
+        if at == len(self.ids) or len(self.ids) < self.period:
+            return self
+        start = int(starts[int(share * len(starts))])
+        rest = torch.arange(start, start + len(self.ids) - at) % self.period
+        index = torch.cat((torch.arange(at), rest))
         return Filler(self.ids[index], self.breaks[index], [])
 
     def nearest_break(self, at: int, reach: int) -> int:
@@ -95,11 +111,14 @@ class Filler:
         near = torch.arange(max(at - reach, 0), min(at + reach + 1, len(self.ids)))
         return int(near[(self.breaks[near] * (reach + 1) - (near - at).abs()).argmax()])
 
+    def spans(self, length: int) -> list[tuple[int, int]]:
+        """Return the documents of at least ``length`` tokens, or else the whole text."""
+        return [(a, b) for a, b in self.documents if b - a >= length] or [(0, len(self.ids))]
+
     def endings(self, length: int, count: int, phase: float) -> list[int]:
         """Return ``count`` evenly spread places that have ``length`` tokens before them.
 
         Those tokens lie within one document, if any document is long enough.
         """
-        spans = [(a, b) for a, b in self.documents if b - a >= length] or [(0, len(self.ids))]
-        places = torch.cat([torch.arange(a + length, b + 1) for a, b in spans])
+        places = torch.cat([torch.arange(a + length, b + 1) for a, b in self.spans(length)])
         return [int(places[int((n + phase) / count * len(places))]) for n in range(count)]

@@ -8,18 +8,29 @@ from hf_posenc import checks
 from hf_posenc.errors import InputError
 
 RETRIEVAL, REASONING, PERPLEXITY, QUESTIONS = "retrieval", "reasoning", "perplexity", "questions"
+RULER = "ruler"
 MOST_HOPS, MOST_DISTRACTORS = 16, 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class Item:
-    """One question. The runner adds filler around its facts, up to each length.
+    """One question of a task of your own. ``evaluate`` adds filler around it, up to each length.
 
-    A single fact is put at each depth. Several facts are spread through the filler, in order.
-    ``distractors`` go anywhere, and stay in the control that has no facts. ``prefix`` begins the
-    answer. With ``choices``, the likeliest one is the model's answer. Without, the model writes,
-    and must give every one of ``answers`` as a whole word. ``chance`` is then what guessing scores.
-    The items of one draw are twins, and get the same filler and the same places.
+    The items of one draw are twins. They get the same filler and the same places in it.
+
+    Args:
+        facts: What the answer rests on. A single fact is put at each depth. Several are spread
+            through the filler, in order.
+        question: It follows the filler.
+        answers: Without ``choices`` the model writes, and must give each of these as a whole word.
+        instruction: It stands before the filler.
+        prefix: The start of the answer, which the model continues.
+        distractors: They go anywhere, and stay in the control that has no facts.
+        choices: If given, the likeliest one is the model's answer.
+        chance: What guessing scores, where there are no ``choices``.
+
+    Raises:
+        ValueError: If there is no fact or no answer, or the answer is not one of the choices.
     """
 
     facts: Sequence[str]

@@ -2,7 +2,8 @@
 
 import random
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -19,16 +20,38 @@ _MARK = "<hf_posenc content>"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TODAY = datetime(2025, 1, 1)
 _SNAP_SHARE, _SNAP_LEAST = 0.02, 4
+JITTER = 0.02
+"""A fact stands within this share of the filler from its depth."""
+
+Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Tokens, where each fact starts and ends, and the tokens of each choice."""
+    """The tokens of a prompt.
+
+    Attributes:
+        offsets: Where each fact starts.
+        ends: Where each fact ends.
+        choices: The tokens that each choice adds.
+        splits: The offsets at which other prompts branch off, which share its KV cache up to there.
+        messages: The chat that it renders, if it was built from one for a server.
+    """
 
     ids: Tensor
-    offsets: list[int]
-    ends: list[int]
-    choices: list[list[int]]
+    offsets: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    choices: list[list[int]] = field(default_factory=list)
+    splits: list[int] = field(default_factory=list)
+    messages: Messages | None = None
+
+
+def common_prefix(prompts: Sequence[Prompt]) -> int:
+    """Return how many first tokens the prompts have in common."""
+    length = min(len(prompt.ids) for prompt in prompts)
+    for prompt in prompts[1:]:
+        length = int((prompt.ids[:length] == prompts[0].ids[:length]).cumprod(0).sum())
+    return length
 
 
 def dated_template(tokenizer: Any) -> str:
@@ -38,27 +61,55 @@ def dated_template(tokenizer: Any) -> str:
 
 
 class Prompter:
-    """One tokenizer's way of framing a question, with its chat template or without."""
+    """One tokenizer's way of framing a question, with its chat template or without.
 
-    def __init__(self, tokenizer: Any, chat: bool | None) -> None:
+    Args:
+        tokenizer: The model's.
+        chat: Whether to use the chat template. By default, it is used if there is one.
+        system_prompt: A system message, or without a chat template, the first paragraph.
+        remote: Whether the prompts are for a server.
+
+    Attributes:
+        start: The tokens that begin any text.
+        thinks: Whether the template leaves the model inside ``<think>``.
+        likelihoods: Whether choices can be scored by their likelihood.
+        starts_answers: Whether a prompt can hold the start of the answer. A chat API's cannot.
+
+    Raises:
+        InputError: The chat template is missing, fails, or drops a message.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat: bool | None,
+        system_prompt: str | None = None,
+        *,
+        remote: bool = False,
+    ) -> None:
         self.tokenizer = tokenizer
         templated = bool(getattr(tokenizer, "chat_template", None))
         if chat and not templated:
             raise InputError("Chat mode was asked for, and the tokenizer has no chat template")
         self.chat = templated if chat is None else chat
+        self.likelihoods, self.starts_answers = not remote, not (remote and self.chat)
         bos = tokenizer.bos_token_id
         self.start: list[int] = [bos] if tokenizer.encode("a")[0] == bos else []
-        self._open, self._close, self.thinks = self.start, [], False
+        self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._close: list[int] = []
+        self.thinks = False
         if self.chat:
-            before, after = self._template()
-            self._open = tokenizer.encode(before, add_special_tokens=False)
+            self._open, after = self._render([*self._system, {"role": "user", "content": ""}])
             self._close = tokenizer.encode(after, add_special_tokens=False)
             self.thinks = after.rfind(THINK) > after.rfind(UNTHINK)
+        else:
+            self._open = self.start + (self.encode(f"{system_prompt}\n\n") if system_prompt else [])
 
-    def _template(self) -> list[str]:
+    def _render(self, messages: Messages) -> tuple[list[int], str]:
+        """Return a chat's tokens to the end of its last message, and the template's text after."""
         try:
             text = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": _MARK}],
+                [{"role": message["role"], "content": _MARK} for message in messages],
                 add_generation_prompt=True,
                 tokenize=False,
                 enable_thinking=False,
@@ -66,9 +117,33 @@ class Prompter:
             )
         except TemplateError as error:
             raise InputError(f"The chat template fails: {error}. Try chat=False.") from error
-        if text.count(_MARK) != 1:
-            raise InputError("The chat template does not hold the message once. Try chat=False.")
-        return list(text.split(_MARK))
+        *parts, after = text.split(_MARK)
+        if len(parts) != len(messages):
+            roles = ", ".join(message["role"] for message in messages)
+            raise InputError(
+                f"The chat template does not hold each message once ({roles}). Try chat=False."
+            )
+        ids: list[int] = []
+        for part, message in zip(parts, messages, strict=True):
+            ids += self.tokenizer.encode(part, add_special_tokens=False)
+            ids += self.encode(message["content"])
+        return ids, after
+
+    def template_tokens(self, messages: Messages) -> int:
+        """Return how many tokens the chat template adds to some messages."""
+        empty = [message | {"content": ""} for message in messages]
+        return len(self._render(empty)[0]) + len(self._close)
+
+    def messages(self, prompt: Prompt) -> Messages:
+        """Return what a chat API must be sent for a prompt."""
+        if prompt.messages is not None:
+            return prompt.messages
+        content = self.decode(prompt.ids[len(self._open) : len(prompt.ids) - len(self._close)])
+        return [*self._system, {"role": "user", "content": content}]
+
+    def decode(self, ids: Tensor | list[int]) -> str:
+        """Return the text of tokens, with its spaces as they are."""
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
         """Tokenize text, in which nothing counts as a special token."""
@@ -78,21 +153,53 @@ class Prompter:
             )
         )
 
-    def _ending(self, item: Item) -> tuple[list[int], list[list[int]]]:
-        """Return the question with the start of its answer, and what each choice adds to that."""
-        if self.chat:
-            ids, lead = self.encode(f"\n{item.question}") + self._close, item.prefix
-        else:
-            ids, lead = [], f"\n{item.question} {item.prefix}".rstrip()
-        if self.thinks and not item.choices:
-            return ids, []
+    def _answer_start(self, lead: str, choices: Sequence[str]) -> tuple[list[int], list[list[int]]]:
+        """Return the tokens of the text that the answer continues, and what each choice adds."""
+        if not self.starts_answers or (self.thinks and not choices):
+            return [], []
+        ids = []
         if self.thinks:
-            ids += self.tokenizer.encode(f"{UNTHINK}\n\n", add_special_tokens=False)
-        forms = [self.encode(lead), *(self.encode(f"{lead} {c}".lstrip(" ")) for c in item.choices)]
+            ids = self.tokenizer.encode(f"{UNTHINK}\n\n", add_special_tokens=False)
+        space = " " * bool(lead[-1:].strip())
+        forms = [self.encode(lead), *(self.encode(lead + space + choice) for choice in choices)]
         common = len(forms[0])
         while any(form[:common] != forms[0][:common] for form in forms):
             common -= 1
         return ids + forms[0][:common], [form[common:] for form in forms[1:]]
+
+    def _ending(self, item: Item) -> tuple[list[int], list[list[int]]]:
+        """Return the question with the start of its answer, and what each choice adds to that."""
+        question, choices = f"\n{item.question}", item.choices
+        if choices and not self.likelihoods:
+            question, choices = f"{question} Choose from: {', '.join(choices)}.", ()
+        if not self.chat:
+            return self._answer_start(f"{question} {item.prefix}".rstrip(), choices)
+        ids, added = self._answer_start(item.prefix, choices)
+        return self.encode(question) + self._close + ids, added
+
+    def from_messages(
+        self, messages: Messages, prefix: str = "", choices: Sequence[str] = ()
+    ) -> Prompt:
+        """Build a prompt from a chat. Without a chat template, its messages become paragraphs.
+
+        Args:
+            messages: Roles and contents. The system prompt goes before any of their own.
+            prefix: The start of the answer.
+            choices: Texts whose likelihood will be measured after the prompt.
+        """
+        if self._system and messages[0]["role"] == "system":
+            joined = f"{self._system[0]['content']}\n\n{messages[0]['content']}"
+            messages = [{"role": "system", "content": joined}, *messages[1:]]
+        else:
+            messages = [*self._system, *messages]
+        if self.chat:
+            head = self._render(messages)[0] + self._close
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+            head, prefix = self.start, f"{text} {prefix}" if prefix else text
+        tail, added = self._answer_start(prefix, choices)
+        ids = torch.tensor(head + tail, dtype=torch.int32)
+        return Prompt(ids, choices=added, messages=None if self.starts_answers else messages)
 
     def build(
         self,
@@ -102,17 +209,30 @@ class Prompter:
         length: int = 0,
         budget: int = 0,
         *,
-        blind: bool = False,
+        facts: bool = True,
+        resume: float | None = None,
     ) -> Prompt:
-        """Put the facts, and then the distractors, at ``places``, which are shares of the filler.
+        """Build a prompt from an item, so that it and its answer fill a length.
 
-        Prompt and answer together fill ``length``. With no passage, there is no filler.
-        A ``blind`` prompt has no facts.
+        Args:
+            item: The question.
+            places: Where the facts and then the distractors go, as shares of the filler.
+            passage: The filler, and the share of it at which to start. With none, there is none.
+            length: The tokens of the prompt and its answer.
+            budget: The tokens kept for a written answer.
+            facts: False leaves the facts out.
+            resume: From 0 to 1. It picks the sentence from which a repeating filler goes on.
+
+        Returns:
+            The prompt. Its one split is where the first fact or distractor stands.
+
+        Raises:
+            InputError: The item alone is longer than ``length``.
         """
         head = self._open + (self.encode(f"{item.instruction}\n") if item.instruction else [])
         tail, choices = self._ending(item)
         texts = [*item.facts, *item.distractors]
-        order = sorted(range(len(item.facts) * blind, len(texts)), key=places.__getitem__)
+        order = sorted(range(0 if facts else len(item.facts), len(texts)), key=places.__getitem__)
         if passage is None:
             lines = [self.encode(texts[n] + "\n" * (n != order[-1])) for n in order]
             filler = Filler(torch.zeros(0, dtype=torch.int32), torch.zeros(0), [])
@@ -136,17 +256,25 @@ class Prompter:
             reach = max(int(_SNAP_SHARE * room), _SNAP_LEAST)
             at = max(filler.nearest_break(round(places[n] * room), reach), cut)
             parts.append(filler.ids[cut:at])
+            if resume is not None:
+                filler = filler.resumed(at, resume)
             if n < len(item.facts):
                 offsets.append(sum(map(len, parts)))
                 ends.append(offsets[-1] + len(line))
             parts.append(torch.tensor(line, dtype=torch.int32))
             cut = at
         parts += [filler.ids[cut:], torch.tensor(tail, dtype=torch.int32)]
-        return Prompt(torch.cat(parts), offsets, ends, choices)
+        return Prompt(torch.cat(parts), offsets, ends, choices, [len(head) + len(parts[1])])
 
 
 def places(item: Item, depth: float | None, rng: random.Random) -> list[float]:
-    """Return where an item's facts and distractors go. Each fact has an equal stretch."""
+    """Return where an item's facts and distractors go, as shares of the filler.
+
+    With a ``depth``, the fact goes near it: at 0 and 1, exactly there. Without, each fact has an
+    equal stretch.
+    """
     count = len(item.facts)
-    spread = [(n + rng.random()) / count for n in range(count)]
-    return ([depth] if depth is not None else spread) + [rng.random() for _ in item.distractors]
+    facts = [(n + rng.random()) / count for n in range(count)]
+    if depth is not None:
+        facts = [depth + (2 * facts[0] - 1) * min(JITTER, depth, 1 - depth)]
+    return facts + [rng.random() for _ in item.distractors]

@@ -31,22 +31,49 @@ class Retrieval:
 
 
 @dataclass(frozen=True)
-class Passkey(Retrieval):
-    """A five-digit key among a few sentences that repeat."""
+class Passkey:
+    """A five-digit key among a few sentences that repeat.
+
+    ``wording="usual"`` is the prompt of Landmark Attention (arXiv:2305.16300), which most papers
+    use. Its answer begins in the manner of RULER's, so that a base model does not define the term.
+    """
 
     name: ClassVar[str] = "passkey"
+    group: ClassVar[str] = RETRIEVAL
     noise: ClassVar[str] = (
         "The river is wide. The hill is steep. The road is long. We walk on. Night follows day."
     )
+    usual_noise: ClassVar[str] = (
+        "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+    )
+
+    wording: str = "which-number"
+
+    def __post_init__(self) -> None:
+        wording = checks.known_name(self.wording, ("which-number", "usual"), "wording")
+        object.__setattr__(self, "wording", wording)
+
+    @property
+    def haystack(self) -> str:
+        """The sentences that repeat."""
+        return self.usual_noise if self.wording == "usual" else self.noise
 
     def items(self, rng: random.Random) -> list[Item]:
         (key,) = _numbers(rng, 1)
+        instruction = "A pass key is hidden in the text below. Find it and remember it."
+        question, prefix = "Which number is the pass key?", "The pass key is"
+        if self.wording == "usual":
+            instruction = (
+                "There is an important info hidden inside a lot of irrelevant text. Find it and "
+                "memorize them. I will quiz you about the important information there."
+            )
+            question = "What is the pass key?"
+            prefix = "The pass key mentioned in the provided text is"
         item = Item(
-            instruction="A pass key is hidden in the text below. Find it and remember it.",
+            instruction=instruction,
             facts=[f"The pass key is {key}. Remember it. {key} is the pass key."],
-            # Asked what the key is, a small base model often defines the term, even in its window.
-            question="Which number is the pass key?",
-            prefix="The pass key is",
+            question=question,
+            prefix=prefix,
             answers=[key],
         )
         return [item]

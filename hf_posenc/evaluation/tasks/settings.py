@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,8 @@ from hf_posenc import checks
 from hf_posenc.data import text
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.tasks import catalog, filler
-from hf_posenc.evaluation.tasks.item import QUESTIONS, Item
-from hf_posenc.evaluation.tasks.questions import read_questions
+from hf_posenc.evaluation.tasks.item import QUESTIONS
+from hf_posenc.evaluation.tasks.questions import QuestionSet, Scorer
 from hf_posenc.lengths import parse_lengths
 from hf_posenc.schemes.specs import listed
 
@@ -25,12 +26,13 @@ class Settings:
     """What decides the prompts. ``texts`` holds the part of the filler text that is used."""
 
     tasks: dict[str, Any]
-    questions: dict[str, Item]
+    questions: QuestionSet | None
     lengths: list[int]
     depths: list[float]
     trials: int
     seed: int
     chat: bool | None
+    system_prompt: str | None
     max_new_tokens: int | None
     text: str | None
     text_column: str | None
@@ -46,14 +48,31 @@ class Settings:
         trials: int,
         tasks: Any = None,
         questions: checks.PathLike | None = None,
+        columns: str | Mapping[str, str] | None = None,
+        prompt_template: str | None = None,
+        scorer: str | Scorer | None = None,
+        system_prompt: str | None = None,
         seed: int = 0,
         chat: bool | None = None,
         max_new_tokens: int | None = None,
         source: checks.PathLike | None = None,
         column: str | None = None,
     ) -> "Settings":
-        """Check the arguments of ``evaluate``, and read their files."""
-        own = {} if questions is None else read_questions(questions)
+        """Check the arguments of ``evaluate``, and read their files.
+
+        ``source`` and ``column`` are its ``text`` and ``text_column``.
+
+        Raises:
+            InputError: An argument or a file cannot be used.
+        """
+        given = {"`columns`": columns, "prompt_template": prompt_template, "`scorer`": scorer}
+        if questions is None and (unused := [k for k, v in given.items() if v is not None]):
+            raise InputError(f"{unused[0]} goes with `questions`")
+        if not isinstance(system_prompt, str | None):
+            raise InputError(f"system_prompt must be text; got {system_prompt!r}")
+        own = None
+        if questions is not None:
+            own = QuestionSet.read(questions, columns, prompt_template, scorer)
         if tasks is not None:
             tasks = catalog.choose_tasks(tasks)
         else:
@@ -82,6 +101,7 @@ class Settings:
             trials=trials,
             seed=checks.whole(seed, "seed", at_least=0),
             chat=None if chat is None else checks.flag(chat, "chat"),
+            system_prompt=system_prompt,
             max_new_tokens=max_new_tokens,
             text=None if source is None else str(source),
             text_column=column,
@@ -92,12 +112,17 @@ class Settings:
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as JSON values, with hashes in place of the users' texts."""
         plain = ("lengths", "depths", "trials", "seed", "chat", "max_new_tokens", "text_column")
-        questions = [repr(item) for item in self.questions.values()]
+        own = self.questions
         return {
             "tasks": {label: _options(task) for label, task in self.tasks.items()},
             **{name: getattr(self, name) for name in plain},
-            "text_sha256": filler.digest(self.texts),
-            "questions_sha256": filler.digest(questions) if questions else None,
+            "system_prompt": self.system_prompt,
+            "columns": (own and own.columns) or None,
+            "prompt_template": own and own.template,
+            "scorer": own and own.scorer_name,
+            # A longer run reads on, so the hash is of the part that every run reads.
+            "text_sha256": filler.digest(filler.gather(self.texts, _LEAST_CHARACTERS)),
+            "questions_sha256": own and own.digest,
         }
 
 
