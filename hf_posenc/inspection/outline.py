@@ -9,6 +9,7 @@ from torch import nn
 from hf_posenc.patching.api import original_config, record_of, rotary_info_of
 from hf_posenc.patching.rotary_info import head_dim, local_window, settings_of, widest_layer
 from hf_posenc.patching.window import ContextWindow, read_window
+from hf_posenc.runs.memory import describe_kv_cache
 
 
 def facts(model: nn.Module) -> dict[str, str]:
@@ -49,6 +50,8 @@ def facts(model: nn.Module) -> dict[str, str]:
         found["no rotary"] = f"{plain} layers"
     if cap := getattr(config, "attn_logit_softcapping", None):
         found["score cap"] = f"{cap:g}"
+    target = rope.window if record is None else record.scheme.target_length
+    found["KV cache"] = describe_kv_cache(config, target)
     found["scheme"] = "none" if record is None else repr(record.scheme)
     if record is not None:
         found["stock loading"] = "fails, so use hf_posenc.load" if record.needs_plugin else "works"

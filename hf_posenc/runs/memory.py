@@ -7,6 +7,8 @@ import torch
 from hf_posenc.patching.rotary_info import head_dim
 from hf_posenc.runs.devices import dtype_name
 
+_WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "moe", "mlp")
+
 
 def kv_cache_bytes(
     config: Any, length: int, dtype: torch.dtype, *, crops_sliding: bool = True
@@ -19,27 +21,26 @@ def kv_cache_bytes(
         dtype: The model's.
         crops_sliding: Whether sliding layers keep only their window, as they do in ``generate``.
     """
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = heads * (head_dim(config) + (getattr(config, "v_head_dim", None) or head_dim(config)))
+    count, total = config.num_hidden_layers, 0
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", 0) else [config] * count
+    types = getattr(config, "layer_types", None)
+    for index in range(count - (getattr(config, "num_kv_shared_layers", None) or 0)):
+        layer, kind = layers[index], types[index] if types else None
+        if kind in _WITHOUT_KEYS:
+            continue
+        name = "attention_chunk_size" if kind == "chunked_attention" else "sliding_window"
+        slides = crops_sliding and (kind is None or "sliding" in kind or "chunked" in kind)
+        window = getattr(layer, name, None) if slides else None
+        total += min(length, window or length) * _values_per_token(layer)
+    return total * dtype.itemsize
+
+
+def _values_per_token(config: Any) -> int:
+    """Multi-head latent attention caches one compressed vector, and the rotary part of a key."""
     if rank := getattr(config, "kv_lora_rank", None):
-        width = rank + config.qk_rope_head_dim
-    window = getattr(config, "sliding_window", None)
-    usual = "sliding_attention" if window else "full_attention"
-    layer_types = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
-    own = layer_types[
-        : config.num_hidden_layers - (getattr(config, "num_kv_shared_layers", 0) or 0)
-    ]
-    windows = {
-        "full_attention": None,
-        "sliding_attention": window,
-        "chunked_attention": getattr(config, "attention_chunk_size", None),
-    }
-    tokens = sum(
-        min(length, windows[kind] or length) if crops_sliding else length
-        for kind in own
-        if kind in windows
-    )
-    return int(tokens * width * dtype.itemsize)
+        return int(rank + config.qk_rope_head_dim)
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return int(heads * (head_dim(config) + (getattr(config, "v_head_dim", 0) or head_dim(config))))
 
 
 def format_bytes(count: int) -> str:

@@ -16,7 +16,7 @@ from hf_posenc.evaluation.running.runner import Job
 from hf_posenc.evaluation.running.schedule import Step, distinct_requests, schedule
 from hf_posenc.evaluation.tasks.trial import NO_PREMISES
 from hf_posenc.forward.prefix_cache import WIDER, chunk_size, input_device
-from hf_posenc.patching.rotary_info import find_decoder, head_dim
+from hf_posenc.patching.rotary_info import find_decoder, head_dim, widest_layer
 from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.memory import format_bytes, kv_cache_bytes
 
@@ -53,7 +53,7 @@ def memory(job: Job, placement: Placement) -> Record:
     cache = kv_cache_bytes(config, longest, dtype, crops_sliding=False)
     # A chunk has a mask over all keys, and one layer's keys are repeated for the query heads.
     chunk = min(WIDER * chunk_size(device), longest)
-    keys = 2 * config.num_attention_heads * head_dim(config)
+    keys = 2 * widest_layer(config).num_attention_heads * head_dim(config)
     activations = (longest * (chunk + keys) + 16 * chunk * config.hidden_size) * dtype.itemsize
     spread = placement.device_map or len({p.device for p in model.parameters()}) > 1
     return {
@@ -92,6 +92,15 @@ def check_memory(jobs: list[Job], placement: Placement) -> None:
             raise InputError(reason)
 
 
+def _active_parameters(decoder: Any) -> int:
+    """Count the parameters, with only as many of a layer's experts as one token goes through."""
+    used = getattr(decoder.config, "num_experts_per_tok", None)
+    return sum(
+        p[0].numel() * used if used and p.ndim == 3 and "experts" in name else p.numel()
+        for name, p in decoder.named_parameters()
+    )
+
+
 def _seconds(call: Callable[[], Any]) -> float:
     """Time a kernel, after a first call that warms it up."""
     times = []
@@ -120,8 +129,8 @@ class _Speed:
             config.num_hidden_layers,
             config.num_attention_heads,
         )
-        weights = sum(p.numel() for p in model.parameters())
-        body = sum(p.numel() for p in find_decoder(model).layers.parameters())
+        embedding = model.get_input_embeddings().weight.numel()
+        weights = _active_parameters(find_decoder(model))
 
         def ones(*shape: int) -> torch.Tensor:
             return torch.full(shape, 0.01, device=device, dtype=dtype)
@@ -133,7 +142,7 @@ class _Speed:
         attention = _seconds(lambda: functional.scaled_dot_product_attention(q, k, k))
         kv_values = kv_cache_bytes(config, 1, dtype) / dtype.itemsize
         return cls(
-            token=product * body,
+            token=product * (weights - embedding),
             pair=attention * layers / chunk / 2048,
             call=read * weights + _SECONDS_PER_LAYER * layers,
             cached_token=read * kv_values * _KV_PASSES,
