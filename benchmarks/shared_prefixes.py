@@ -3,7 +3,8 @@
     python benchmarks/shared_prefixes.py
 
 Both sides get the same prompts, and stop at the end of the answer's sentence. `evaluate` also
-runs its two controls within its time; the plain loop does not.
+builds them, patches, and runs its two controls within its time; the plain loop does not. Times are
+CPU seconds, so run it on a CPU with OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from hf_posenc.evaluation.tasks.trial import FULL
 from hf_posenc.runs.devices import Placement
 from hf_posenc.saving.folders import load_tokenizer
 
-GRID = {"lengths": "2k,4k", "depths": "0.1,0.3,0.5,0.7,0.9", "trials": 3}
+DEPTHS = "0.1,0.3,0.5,0.7,0.9"
 
 
 def plain_answer(model, tokenizer, trial) -> str:
@@ -44,23 +45,26 @@ def plain_answer(model, tokenizer, trial) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM-135M")
-    parser.add_argument("--method", default="auto")
+    parser.add_argument("--method", default="self-extend")
     parser.add_argument("--dtype")
+    parser.add_argument("--lengths", default="2k,4k")
+    parser.add_argument("--trials", type=int, default=3)
     args = parser.parse_args()
+    grid = {"lengths": args.lengths, "depths": DEPTHS, "trials": args.trials}
 
     model, tokenizer = (
         Placement.choose(dtype=args.dtype).load(args.model),
         load_tokenizer(args.model),
     )
-    start = time.perf_counter()
-    results = hf_posenc.evaluate(model, tokenizer, methods=args.method, **GRID)
-    ours, shared = time.perf_counter() - start, results["items"]
+    start = time.process_time()
+    results = hf_posenc.evaluate(model, tokenizer, methods=args.method, **grid)
+    ours, shared = time.process_time() - start, results["items"]
 
-    plan = Plan(Settings.check(**GRID), tokenizer, short_length=None)
-    hf_posenc.patch(model, args.method, max_length="4k")
-    start = time.perf_counter()
+    plan = Plan(Settings.check(**grid), tokenizer)
+    hf_posenc.patch(model, args.method, max_length=results["runs"][0]["scheme"]["max_length"])
+    start = time.process_time()
     plain = [plain_answer(model, tokenizer, t) for t in plan.trials if t.condition == FULL]
-    theirs = time.perf_counter() - start
+    theirs = time.process_time() - start
     answers = [item["answer"] for item in shared if item["condition"] == FULL]
     differing = [pair for pair in zip(answers, plain, strict=True) if pair[0] != pair[1]]
     print(

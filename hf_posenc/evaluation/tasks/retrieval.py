@@ -35,7 +35,7 @@ class Passkey:
     """A five-digit key among a few sentences that repeat.
 
     ``wording="usual"`` is the prompt of Landmark Attention (arXiv:2305.16300), which most papers
-    use. Its answer begins in the manner of RULER's, so that a base model does not define the term.
+    use. As in RULER, the answer's prefix names the kind of value, or a base model defines the term.
     """
 
     name: ClassVar[str] = "passkey"
@@ -68,7 +68,7 @@ class Passkey:
                 "memorize them. I will quiz you about the important information there."
             )
             question = "What is the pass key?"
-            prefix = "The pass key mentioned in the provided text is"
+            prefix = "The pass key is the number"
         item = Item(
             instruction=instruction,
             facts=[f"The pass key is {key}. Remember it. {key} is the pass key."],
