@@ -8,6 +8,7 @@ import oracle
 import peft
 import pytest
 import tiny
+import tiny_architectures
 import torch
 from tiny import gap, logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -193,6 +194,17 @@ def test_each_kind_of_adapter_is_merged_over_several_shards(config, tmp_path, mo
     exported(patch(model, "yarn", factor=4), tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     assert gap(stock(tmp_path / "out"), logits(model.eval(), IDS)) < 1e-3
+
+
+def test_rope_settings_for_each_layer_type_are_exported_or_refused_with_advice(tmp_path):
+    model = patch(tiny_architectures.model("laguna"), "yarn", factor=4)
+    exported(model, tmp_path / "a")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    assert gap(logits(loaded, IDS % 200), logits(model, IDS % 200)) < 1e-3
+    model = patch(tiny_architectures.model("gemma4_text"), "yarn", factor=4)
+    with pytest.raises(ValueError, match="Try the method linear"):
+        exported(model, tmp_path / "b", approximate=True)
+    assert "rope_scaling" not in exported(patch(model, "linear", factor=4), tmp_path / "b")
 
 
 def test_a_folder_that_loads_itself_is_exported_without_its_loader(command, model_folder):

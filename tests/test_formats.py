@@ -66,6 +66,20 @@ def test_a_saved_model_opens():
     assert has_tensors(model, "model/model.safetensors")
 
 
+def test_a_folder_that_loads_itself_opens():
+    shutil.copy("base/model.safetensors", "self_loading")
+    model = transformers.AutoModelForCausalLM.from_pretrained("self_loading", trust_remote_code=True)
+    stored = read("self_loading/config.json")["hf_posenc"]
+    assert holds(to_dict(hf_posenc.describe(model)), stored["scheme"])
+
+
+def test_a_save_that_was_cut_short_is_finished():
+    Path("model/.hf_posenc-unfinished").mkdir()
+    Path("model/config.json").rename("model/.hf_posenc-unfinished/config.json")
+    shutil.copy("manifest.json", "model/.hf_posenc-manifest.json")
+    assert hf_posenc.describe(hf_posenc.load("model")) is not None
+
+
 def test_a_trained_adapter_opens():
     model, stored = hf_posenc.load("adapter"), read("adapter/hf_posenc.json")["record"]
     assert holds(to_dict(hf_posenc.describe(model)), stored["scheme"])

@@ -17,12 +17,13 @@ LLAMA_3_1 |= {"original_max_position_embeddings": 16}
 Q8 = gguf.GGMLQuantizationType.Q8_0
 
 
-def write(path, architecture="llama", changes=(), rope_freqs=None):
+def write(path, architecture="llama", changes=(), rope_freqs=None, record=""):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_custom_alignment(128)
     keys = {"block_count": 2, "embedding_length": 64, "context_length": 32, "rope.freq_base": 1e4}
     for key, value in (keys | dict(changes)).items():
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    writer.add_string("hf_posenc.record", record)
     writer.add_token_list([b"a", b"\xff\xfe", "é".encode()])
     values = np.random.default_rng(0).normal(size=(400, 64)).astype(np.float32)
     writer.add_tensor("token_embd.weight", gguf.quantize(values, Q8), raw_dtype=Q8)
@@ -114,6 +115,13 @@ def test_what_does_not_fit_is_refused(family, method, architecture, changes, mes
     with pytest.raises(ValueError, match=message):
         export(patch(tiny.model(family), method, factor=4), tmp_path / "out.gguf", gguf=source)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_record_of_version_1_tells_the_models_own_base(tmp_path):
+    record = '{"format_version": 1, "original_base": 10000.0, "scheme": null}'
+    source = write(tmp_path / "in", changes={"rope.freq_base": 5e5}, record=record)
+    export(tiny.model(), tmp_path / "out", gguf=source)
+    assert read(tmp_path / "out")[0]["rope.freq_base"] == 1e4
 
 
 def test_the_command_reads_no_weights_and_harms_no_file(command, tmp_path):

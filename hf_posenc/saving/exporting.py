@@ -118,13 +118,15 @@ def _check_scheme(model: nn.Module, approximate: bool, may_approximate: bool = T
                 f"No stock runtime runs this family with {scheme.name}, or with anything near it. "
                 "Keep the plugin, with hf_posenc.save and hf_posenc.load."
             )
-    if (record := record_of(model)) is not None and record.needs_plugin and not approximate:
-        starts = " with start_tokens" * bool(getattr(record.scheme, "start_tokens", 0))
-        if record.scheme.is_static and not starts:
-            raise InputError(
-                f"Stock transformers cannot load this family with {record.scheme.name}. Try "
-                "linear, or keep the plugin, with hf_posenc.save."
-            )
+    if (record := record_of(model)) is None or not record.needs_plugin:
+        return
+    starts = " with start_tokens" * bool(getattr(record.scheme, "start_tokens", 0))
+    if record.scheme.is_static and not starts:
+        raise InputError(
+            f"No rope settings of this family give {record.scheme.name} in stock transformers. "
+            "Try the method linear, or keep the plugin, with hf_posenc.save."
+        )
+    if not approximate:
         nearest = "or allow the nearest stock scheme with approximate=True; " * may_approximate
         raise InputError(
             f"No stock runtime has {record.scheme.name}{starts}, which treats some positions "
@@ -147,6 +149,7 @@ def _export_folder(model: Any, path: Path, tokenizer: Any) -> ExportReport:
         view, record, difference = export_check.fp32_view(model), record_of(model), None
         if record is not None and record.needs_plugin:
             difference = approximate_in_place(view, tokenizer)
+            _check_scheme(view, approximate=False)
         base, length = base_model(view), find_decoder(view).config.max_position_embeddings
         base.config.dtype = dtype
         writer = ShardWriter(base_model(model), weights, _tied_names(base, weights), dtype)

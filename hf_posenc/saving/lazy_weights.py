@@ -31,7 +31,8 @@ class LazyWeight(Tensor):
     _read: ReadRows
 
     def __new__(cls, shape: Sequence[int], read: ReadRows) -> "LazyWeight":
-        weight = cls._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        cpu = torch.device("cpu")
+        weight = cls._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=cpu)
         weight._read = read
         return weight
 

@@ -61,7 +61,7 @@ def _walk(module: Any, prefix: str, merged: Callable[[Any], Any]) -> Iterator[tu
     elif "base_layer" in module._modules:
 
         def merge(name: str) -> Tensor:
-            return merged(module)[name]  # type: ignore[no-any-return]
+            return merged(module)[name]
 
         for name, own in module.get_base_layer().state_dict(keep_vars=True).items():
             yield prefix + name, Weight(own, functools.partial(merge, name))

@@ -16,6 +16,7 @@ from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import RopeTable
 
 _BASE_ONLY_IN_SGLANG = ("gemma2", "gemma3_text")
+_NESTED_SINCE_5 = ("gemma3", "olmo3")
 _INTERLEAVED = ("cohere", "glm")
 
 
@@ -37,12 +38,16 @@ def add_older_layout(config: dict[str, Any]) -> None:
         usual = llama_cpp.usual_longrope_factor(config["max_position_embeddings"], window)
         if not math.isclose(own["attention_factor"], usual):
             own["short_mscale"] = own["long_mscale"] = own["attention_factor"]
+    is_nested = own is not config["rope_parameters"]
+    had_them = "rope_theta" in config or config.get("model_type", "").startswith(_NESTED_SINCE_5)
+    if is_nested and not had_them:
+        # In any other such family, rope_scaling would replace the settings of all layer types.
+        config.pop("rope_scaling", None)
+        return
     scaling = {k: v for k, v in own.items() if k not in ("rope_theta", "partial_rotary_factor")}
     config["rope_theta"] = own["rope_theta"]
     config["rope_scaling"] = None if own["rope_type"] == "default" else scaling
-    if (share := own.get("partial_rotary_factor")) is not None and "rope_type" in config[
-        "rope_parameters"
-    ]:
+    if (share := own.get("partial_rotary_factor")) is not None and not is_nested:
         config["partial_rotary_factor"] = share
         # The names of GPT-NeoX and its kin.
         config |= {"rotary_pct": share, "rotary_emb_base": own["rope_theta"]}

@@ -136,7 +136,7 @@ class ShardWriter:
         if len(written) == 1:
             (folder / "0").rename(folder / "model.safetensors")
             return
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(written):
             file = f"model-{number + 1:05}-of-{len(written):05}.safetensors"
             (folder / str(number)).rename(folder / file)

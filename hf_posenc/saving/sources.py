@@ -60,11 +60,14 @@ class Source:
         return {name: path for name, path in paths.items() if path is not None}
 
     def local_folder(self) -> Path | None:
-        """Return the folder of the config, which for a hub id is in the cache. Needs no network."""
+        """Return the folder of the config, or None if it is gone. A hub id's is in the cache."""
         cached = Source(self.name, self.hub | {"local_files_only": True})
-        with contextlib.suppress(OSError, ValueError):
-            config = cached.file("config.json") or cached.file("adapter_config.json")
-            return None if config is None else config.parent
+        # The cache's record of a branch may have moved on since the model was loaded.
+        for source in (cached, self) if self.name.count("/") == 1 else (cached,):
+            for name in ("config.json", "adapter_config.json"):
+                with contextlib.suppress(OSError, ValueError):
+                    if (config := source.file(name)) is not None:
+                        return config.parent
         return None
 
     def _listing(self) -> list[str]:
