@@ -36,6 +36,8 @@ WITH_TOOLS = {
 TOOL_USE = "tool add;user:Sum?<eos>assistant:[add=1<eos>]tool:2<eos>assistant:"
 TURNS = [("human", "Sum?"), ("function_call", json.dumps(CALL)), ("observation", "2")]
 SHAPES = [
+    ({"prompt": "", "completion": "Two."}, "[Two.<eos>]"),
+    ({"prompt": "Sum?", "response": "Two."}, "user:Sum?<eos>assistant:[Two.<eos>]"),
     ({"prompt": "Sum:\n", "completion": "Two."}, "Sum:\n[Two.<eos>]"),
     (
         {"prompt": [ASK, REPLY, ASK], "completion": [REPLY]},

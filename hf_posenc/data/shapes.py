@@ -138,7 +138,11 @@ def _from_pair(row: dict[str, Any], where: str) -> Conversation | Completion:
     name = _first_filled(row, _PROMPT_COLUMNS) or ""
     prompt, reply = row.get(name, ""), row.get(_first_filled(row, _REPLY_COLUMNS) or "", "")
     beside = (*_SYSTEM_COLUMNS, *REASONING_KEYS, "tools", "history", "context", "input")
-    is_bare = name == "prompt" and not _first_filled(row, beside)
+    is_bare = (
+        {"prompt", "completion"} <= row.keys()
+        and name in ("prompt", "")
+        and not _first_filled(row, beside)
+    )
     if is_bare and not isinstance(prompt, list) and not isinstance(reply, list):
         return Completion(*(_text(part, where, strip=False) for part in (prompt, reply)))
     history = _decoded(row.get("history")) or []
