@@ -13,7 +13,7 @@ from hf_posenc.runs.folder import RunFolder
 from hf_posenc.runs.progress import progress as progress_bar
 from hf_posenc.saving.folders import load_outline
 from hf_posenc.schemes import registry
-from hf_posenc.schemes.auto import Auto
+from hf_posenc.schemes.self_extend import SelfExtend
 from hf_posenc.training import checkpoints, weights
 from hf_posenc.training.hub import Repository
 from hf_posenc.training.plan import TrainingPlan
@@ -105,8 +105,8 @@ def _trainer(
     model = weights.trainable(recipe.model, recipe.weights, plan.placement)
     teacher = None
     if scheme is not None and recipe.distillation:
-        auto = Auto(max_length=scheme.max_length, original_length=scheme.original_length)
-        teacher = Teacher(model, auto, recipe.distillation)
+        own = SelfExtend(max_length=scheme.max_length, original_length=scheme.original_length)
+        teacher = Teacher(model, own, recipe.distillation)
     if scheme is not None and scheme.needs_probe:
         # One probe serves all processes, and the run after it is resumed.
         processes, found = plan.placement.processes, []

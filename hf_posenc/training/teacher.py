@@ -1,7 +1,7 @@
-"""Distillation: the model under ``auto``, without its adapter, teaches the adapter.
+"""Distillation: the model under ``self-extend``, without its adapter, teaches the adapter.
 
-``auto`` reads far with no training, and no stock runtime has it. Its whole distribution over the
-next token is also a far less noisy target than the one token that the text gives.
+``self-extend`` reads far with no training and no probe, and no stock runtime has it. Its whole
+distribution over the next token is also a far less noisy target than the one token of the text.
 """
 
 import copy
@@ -14,7 +14,7 @@ from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import DistillationTarget, head_inputs
 from hf_posenc.forward.tails import Prefix
 from hf_posenc.patching.api import patch
-from hf_posenc.schemes.auto import Auto
+from hf_posenc.schemes.self_extend import SelfExtend
 
 
 class Teacher:
@@ -31,7 +31,7 @@ class Teacher:
         InputError: The scheme does not work on this model.
     """
 
-    def __init__(self, student: Any, scheme: Auto, weight: float) -> None:
+    def __init__(self, student: Any, scheme: SelfExtend, weight: float) -> None:
         # Switching the adapter off freezes its parameters, so those get objects of their own.
         shared = {
             id(p): nn.Parameter(p.detach(), requires_grad=False) if p.requires_grad else p
@@ -42,7 +42,7 @@ class Teacher:
         try:
             patch(self._model, scheme)
         except InputError as error:
-            raise InputError(f"auto cannot teach here, so set distillation=0: {error}") from error
+            raise InputError(f"The teacher cannot run, so set distillation=0: {error}") from error
         self._prefix = Prefix(self._model)
 
     @torch.no_grad()
