@@ -67,14 +67,17 @@ LFM2 = {"layer_types": ["conv", "full_attention"]}
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        *(("llama", method) for method in ("yarn", "dynamic-yarn", "self-extend")),
-        *(("gemma2", method) for method in ("none", "self-extend")),
+        *(("llama", method) for method in ("yarn", "dynamic-yarn", "sparse")),
+        *(("gemma2", method) for method in ("none", "sparse")),
         ("lfm2", "yarn"),
     ],
 )
 def test_answers_equal_those_of_plain_calls(method, family):
     model = tiny.model(family, max_position_embeddings=200, **LFM2 if family == "lfm2" else {})
-    hf_posenc.patch(model, method, **{} if method == "none" else {"factor": 2})
+    options = {} if method == "none" else {"factor": 2}
+    if method == "sparse":
+        method, options = "self-extend", options | tiny.sparse(family)
+    hf_posenc.patch(model, method, **options)
     tokenizer, shapes = tiny.tokenizer(), calls_of(model)
     plan = make_plan(tokenizer, tasks="passkey,syllogism,perplexity", max_new_tokens=6)
     outcomes = answers(model, plan, trials := [trial for trial in plan.trials if trial.index < 4])

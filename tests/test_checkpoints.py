@@ -216,7 +216,7 @@ def test_the_check_passes_a_deep_16_bit_model_and_leaves_no_trace(method, dtype)
 @pytest.mark.filterwarnings("ignore")
 def test_an_absurd_option_is_refused_or_harmless(method):
     model, kind = tiny.model(num_hidden_layers=1), type(registry.build(method, {}))
-    names = {field.name for field in dataclasses.fields(kind)} - {"factors", "retrieval_heads"}
+    names = {field.name for field in dataclasses.fields(kind)} - {"factors"}
     for name, value in itertools.product(sorted(names), (1e-300, 1e30, 2**62, 10**400)):
         options = {"factor": 3, name: [value] * 8 if name in FACTOR_LISTS else value}
         try:

@@ -77,10 +77,10 @@ def test_tails_give_the_losses_of_one_pass_and_gradients_through_themselves(meth
 
 @pytest.mark.parametrize("tails", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_distillation_adds_the_gradient_of_the_divergence_from_auto(family, tails, monkeypatch):
+def test_distillation_adds_the_gradient_of_the_divergence_from_self_extend(family, tails, monkeypatch):
     monkeypatch.setattr(chunked, "CHUNK", 16)
-    ids, auto = tiny.tokens(121), hf_posenc.Auto(factor=4)
-    wanted = tiny.logits(hf_posenc.patch(tiny.model(family), auto), ids[:, :-1])[0, 80:]
+    ids, scheme = tiny.tokens(121), hf_posenc.SelfExtend(factor=4)
+    wanted = tiny.logits(hf_posenc.patch(tiny.model(family), scheme), ids[:, :-1])[0, 80:]
     # In the last layer's queries, a tail has the whole gradient.
     lora = peft.LoraConfig(target_modules=["1.self_attn.q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(hf_posenc.patch(tiny.model(family), "yarn", factor=4), lora)
@@ -89,7 +89,7 @@ def test_distillation_adds_the_gradient_of_the_divergence_from_auto(family, tail
     divergence = torch.nn.functional.kl_div(logs, wanted.softmax(-1), reduction="none").sum(-1)
     expected = gradients(model, (0.25 * own + 0.75 * divergence).where(taught[80:], own).mean())
 
-    teacher, inputs = Teacher(model, auto, 0.75), ids[:, :-1]
+    teacher, inputs = Teacher(model, scheme, 0.75), ids[:, :-1]
     monkeypatch.delattr("hf_posenc.patching.api.switch")
     assert {p.data_ptr() for p in teacher._model.parameters()} <= {
         p.data_ptr() for p in model.parameters()

@@ -13,8 +13,10 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from hf_posenc.patching import routing
 from hf_posenc.patching.api import rotary_info_of
+from hf_posenc.patching.caches.streaming import streaming_cache
 from hf_posenc.patching.rotary import Rotary
 from hf_posenc.patching.rotary_info import find_decoder
+from hf_posenc.patching.state import state_of
 
 CHUNK = {"cpu": 256}
 CHUNK_ELSEWHERE = 512
@@ -25,12 +27,21 @@ MAX_LOOKAHEAD = 32
 
 
 def new_cache(model: Any) -> Cache:
-    """Return an empty KV cache. Made without a config, it keeps all keys of sliding layers too.
+    """Return an empty KV cache: the smaller one of ``generate``, if the scheme allows that.
 
-    Its users crop it no further back than ``MAX_LOOKAHEAD`` tokens before the start of the last
-    call, unless it is a plain ``DynamicCache``. To go further back, they copy it beforehand.
+    Sliding layers keep all their keys. Users crop the cache no further back than ``MAX_LOOKAHEAD``
+    tokens before the start of the last call, unless it is a plain ``DynamicCache``. To go further
+    back, they copy it beforehand.
     """
-    return DynamicCache(config=find_decoder(model).config if has_recurrent_layers(model) else None)
+    decoder, recurrent = find_decoder(model), has_recurrent_layers(model)
+    plain = DynamicCache(config=decoder.config if recurrent else None)
+    if (router := state_of(decoder).router) is None or not router.keeps_keys:
+        return plain
+    layered = DynamicCache(config=decoder.config)
+    if not recurrent:
+        layered.layers = [DynamicLayer() for _ in layered.layers]
+    smaller = streaming_cache(layered, router.specs)
+    return plain if smaller is layered else smaller
 
 
 def cache_keyword(model: Any) -> str:

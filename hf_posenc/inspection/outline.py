@@ -53,6 +53,11 @@ def facts(model: nn.Module) -> dict[str, str]:
     target = rope.window if record is None else record.scheme.target_length
     found["KV cache"] = describe_kv_cache(config, target)
     found["scheme"] = "none" if record is None else repr(record.scheme)
+    if record is not None and isinstance(far := vars(record.scheme).get("retrieval_heads"), tuple):
+        found["retrieval heads"] = (
+            f"{len(far)} of {layers * key_heads} key heads. The others keep only their local "
+            "window, so the KV cache of generate is smaller than the stock one above"
+        )
     if record is not None:
         found["stock loading"] = "fails, so use hf_posenc.load" if record.needs_plugin else "works"
     return found

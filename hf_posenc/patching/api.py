@@ -5,7 +5,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from hf_posenc.errors import InputError
 from hf_posenc.patching import parameters, settings, weightless
+from hf_posenc.patching.retrieval.fitting import fit
 from hf_posenc.patching.rotary_info import (
     RotaryInfo,
     find_decoder,
@@ -25,14 +26,15 @@ from hf_posenc.patching.state import Model, record_in, state_of, switch
 from hf_posenc.patching.window import STATED, ContextWindow, read_window
 from hf_posenc.schemes import registry
 from hf_posenc.schemes.base import Scheme
+from hf_posenc.schemes.self_extend import SelfExtend
 
 
 def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
     """Give a model a longer context, in place.
 
-    The patch proves itself on a few tokens, and warns if it rightly changes nothing. A second
-    patch replaces the first. An encoding keeps its parameters when it is patched in again, as for
-    another length.
+    The patch proves itself on a few tokens, and warns if it rightly changes nothing. ``auto`` first
+    probes the model for its retrieval heads, on about 10,000 tokens. A second patch replaces the
+    first. An encoding keeps its parameters when it is patched in again, as for another length.
 
     Args:
         model: A transformers model with a rotary embedding, alone or inside peft.
@@ -68,6 +70,9 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
             f"replaces that. For a new length alone, name the method {state.saved.name} again.",
             stacklevel=2,
         )
+    remark = None
+    if resolved.needs_probe:
+        resolved, remark = fit(model, cast(SelfExtend, resolved), rotary.rope)
     earlier = (describe(model), weights), (state.saved, state.saved_weights)
     if no_weights := weightless.has_no_weights(decoder):
         with torch.device("cpu"):
@@ -75,6 +80,8 @@ def patch(model: Model, method: str | Scheme = "auto", **options: Any) -> Model:
             if not (resolved.replaces_rope and weightless.new_weights_are_empty()):
                 switch(weightless.runnable_copy(model), resolved, check=True)
     switch(model, resolved, parameters.carried(resolved, earlier), check=not no_weights)
+    if remark:
+        warnings.warn(remark, stacklevel=2)
     config = original_config(model)
     _warn_of_limits(resolved, rotary, config)
     if scheme.original_length is None and state.saved is None:

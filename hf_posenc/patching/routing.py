@@ -6,7 +6,7 @@ decoder hands each call's metadata to the layers as a keyword, which also surviv
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -32,6 +32,8 @@ from hf_posenc.schemes.regions import NO_END, RegionScheme
 NAME = "hf_posenc"
 CACHE_NAMES = ("cache", "past_key_values")
 _KEYWORD = "hf_posenc_call"
+OnWeights = Callable[[int, Tensor], None]
+"""Takes the index of a layer, and its attention weights ``[B, H, T, S]``."""
 
 
 class _Call:
@@ -39,17 +41,16 @@ class _Call:
 
     def __init__(
         self,
+        router: "Router",
         metadata: AttentionMetadata,
-        specs: Mapping[int, LayerSpec],
         cache: Any,
         cached: CachedPositions,
         weights: Mapping[str, Tensor],
         output_attentions: bool,
-        keeps_keys: bool,
     ) -> None:
-        self.metadata, self.specs, self.cache, self.cached = metadata, specs, cache, cached
+        self.metadata, self.specs, self.cache, self.cached = metadata, router.specs, cache, cached
         self.weights, self.output_attentions = weights, output_attentions
-        self.keeps_keys = keeps_keys
+        self.keeps_keys, self.on_attention_weights = router.keeps_keys, router.on_attention_weights
 
 
 class Router:
@@ -64,6 +65,7 @@ class Router:
         self.memo: dict[str, Any] = {}
         self.relays: list[Any] = []
         self.needs_relay = self.keeps_keys = False
+        self.on_attention_weights: OnWeights | None = None
         self.length_warning = LengthWarning(decoder.config, scheme.target_length)
         offloaded = any(hasattr(module, "_hf_hook") for module in decoder.modules())
         # A model with no weights yet cannot be probed before its first call.
@@ -137,7 +139,7 @@ class Router:
         if self.scheme.changes_embeddings:
             kwargs["inputs_embeds"] = self._embed(decoder, kwargs, weights)
             kwargs["input_ids"], weights = None, {}
-        call = _Call(metadata, self.specs, cache, cached, weights, shown, self.keeps_keys)
+        call = _Call(self, metadata, cache, cached, weights, shown)
         kwargs[_KEYWORD] = call
         if self.needs_relay:
             kwargs["position_ids"] = relay.tagged(metadata.position_ids, call)
@@ -281,6 +283,8 @@ def _attend_from_host(
     elif call.cache is not None:
         call.cached.rotated.pop(layer.index, None)
     inputs = q, k, v, layer, metadata, rotated
+    if call.on_attention_weights is not None:
+        call.on_attention_weights(layer.index, attention_weights(*inputs))
     return attend(*inputs), attention_weights(*inputs) if call.output_attentions else None
 
 

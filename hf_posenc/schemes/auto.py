@@ -1,27 +1,37 @@
-"""The default method. ``benchmarks/auto_rule.py`` holds the measurements behind its rule."""
+"""The default method. ``patching/retrieval`` holds the probe that fits it to a model."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
-from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.rope import Rope
-from hf_posenc.schemes.self_extend import SelfExtend
+from hf_posenc.schemes.self_extend import ALL, RetrievalHeads, SelfExtend
 
-LARGEST_MEASURED_FACTOR = 8
+LARGEST_MEASURED_FACTOR = 32
+FAR_TEMPERATURE, FAR_PENALTY = 2.0, 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Auto(Scheme):
-    """The default: Self-Extend, with its settings chosen from the window and the target.
+class Auto(SelfExtend):
+    """The default: Self-Extend in which only the model's retrieval heads see far keys.
 
-    The nearest half of the window stays exact. Groups are the smallest that keep every distance
-    within three quarters of it.
+    ``patch`` probes the model for those heads, and for the distances at which it recalls best.
+    ``describe`` then returns the ``SelfExtend`` that was chosen. Any option of that class
+    overrides the choice of it.
+
+    Args:
+        retrieval_heads: A share of the key/value heads, which the probe ranks. A list of
+            ``(layer, head)`` pairs skips the probe, and so does ``"all"``, which is plain
+            Self-Extend.
     """
 
     name = "auto"
-    kind = SelfExtend.kind
 
-    def with_defaults(self, rope: Rope) -> Scheme:
+    @property
+    def needs_probe(self) -> bool:
+        return self.factor != 1 and (self.retrieval_heads is None or super().needs_probe)
+
+    def with_defaults(self, rope: Rope) -> SelfExtend:
         if self.scaling_factor > LARGEST_MEASURED_FACTOR:
             warnings.warn(
                 f"auto has been measured up to {LARGEST_MEASURED_FACTOR} times a model's window, "
@@ -29,10 +39,32 @@ class Auto(Scheme):
                 "Check it with `hf-posenc eval`.",
                 stacklevel=2,
             )
-        choice = SelfExtend(
-            factor=self.factor,
-            max_length=self.max_length,
-            original_length=self.original_length,
-            origin=f"{self.origin}; chosen by auto",
-        )
-        return choice.with_defaults(rope)
+        if self.needs_probe:
+            # The options are checked now, and filled in after the probe.
+            self.with_heads((), rope)
+            return self
+        if isinstance(self.retrieval_heads, tuple):
+            return self.with_heads(self.retrieval_heads, rope)
+        return self.with_all_heads(rope)
+
+    def with_all_heads(self, rope: Rope) -> SelfExtend:
+        return super().with_all_heads(rope).with_note("chosen by auto")
+
+    def with_heads(self, heads: RetrievalHeads, rope: Rope, near: float = 1 / 2) -> SelfExtend:
+        """Far keys stand from ``near`` times the window to twice that, and within 3/4 of it."""
+        window = rope.window
+        neighbors = self.neighbors or max(round(near * window), min(2, window - 1))
+        room = min(neighbors, 0.75 * window - neighbors)
+        local = self.local_window or window * 3 // 4
+        usual = {
+            "neighbors": neighbors,
+            "group_size": math.ceil((self.target_length - neighbors) / room) if room > 0 else None,
+            "local_window": local,
+            "sink_tokens": max(min(window // 32, window - local), 0),
+            "far_temperature": FAR_TEMPERATURE * (neighbors > 1),
+            "far_penalty": FAR_PENALTY * (neighbors > 1),
+        }
+        chosen = usual | self.given_options | {"retrieval_heads": heads}
+        if heads == ALL:
+            chosen["local_window"] = None
+        return SelfExtend(**chosen).with_note("chosen by auto").with_defaults(rope)

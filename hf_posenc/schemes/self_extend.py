@@ -9,7 +9,6 @@ from typing import Any
 from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.lengths import LONGEST, parse_length
-from hf_posenc.schemes.base import Scheme
 from hf_posenc.schemes.regions import AttentionRegion, PositionMap, Rotation, Temperature
 from hf_posenc.schemes.remapped import NearFar, far_region, inside_window, near_region
 from hf_posenc.schemes.rope import Rope
@@ -93,7 +92,25 @@ class SelfExtend(NearFar):
     def _tempered(self) -> bool:
         return bool(self.far_temperature or self.far_penalty)
 
-    def with_defaults(self, rope: Rope) -> Scheme:
+    @property
+    def given_options(self) -> dict[str, Any]:
+        """The fields that have a value."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def with_heads(self, heads: RetrievalHeads, rope: Rope, near: float = 1 / 2) -> "SelfExtend":
+        """Return the resolved scheme with these retrieval heads.
+
+        If ``neighbors`` has no value yet, it becomes ``near`` times the window.
+        """
+        return self.with_all_heads(rope) if heads == ALL else replace(self, retrieval_heads=heads)
+
+    def with_all_heads(self, rope: Rope) -> "SelfExtend":
+        """Return the resolved scheme in which every head sees far keys."""
+        named = ALL if self.retrieval_heads == ALL else None
+        options = self.given_options | {"retrieval_heads": named, "local_window": None}
+        return SelfExtend(**options).with_defaults(rope)
+
+    def with_defaults(self, rope: Rope) -> "SelfExtend":
         scheme = super().with_defaults(rope)
         assert isinstance(scheme, SelfExtend)
         far, room = self.target_length - scheme._near, rope.window - scheme._near
@@ -140,7 +157,8 @@ class SelfExtend(NearFar):
             regions.append(near_region(rope, near))
         else:
             regions += [near_region(rope, near, retrieval), near_region(rope, local, streaming)]
-        regions += [replace(region, heads=retrieval) for region in self._far_regions(rope)]
+        far_heads = retrieval if self._streams else None
+        regions += [replace(region, heads=far_heads) for region in self._far_regions(rope)]
         if sinks := self.sink_tokens:
             after_sinks = PositionMap(scale=0, offset=sinks + local - 1)
             regions.append(

@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 from hf_posenc.errors import InputError
 from hf_posenc.evaluation.tasks.plan import Plan
 from hf_posenc.evaluation.tasks.settings import Settings
-from hf_posenc.patching.api import describe, patch, saved_scheme, window_in_force
+from hf_posenc.patching.api import describe, patch, resolve, saved_scheme, window_in_force
 from hf_posenc.runs.devices import Placement, dtype_name
 from hf_posenc.saving.folders import load_outline, load_tokenizer
 from hf_posenc.schemes import registry
@@ -61,7 +61,7 @@ class TrainingPlan:
         parallelism.check(recipe, scheme, outline, placement.attn_implementation)
         if recipe.distillation and saved_scheme(outline):
             warnings.warn(
-                "distillation teaches under auto and with no adapter, so it may undo what the "
+                "distillation teaches under self-extend and with no adapter, so it may undo what the "
                 "earlier stage has learnt. Consider distillation=0.",
                 stacklevel=3,
             )
@@ -93,6 +93,9 @@ class TrainingPlan:
             "memory": needed,
         }
         own = scheme if recipe.scheme else None
+        if recipe.scheme and recipe.scheme.needs_probe:
+            # The outline has no weights, so the probe waits for the model itself.
+            own = resolve(outline, recipe.scheme)[0]
         return cls(
             recipe, own, tokenizer, examples, placement, parallelism, arguments, lengths, summary
         )

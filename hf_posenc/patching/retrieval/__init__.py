@@ -1,0 +1,1 @@
+"""The probe with which ``auto`` fits itself to a model."""

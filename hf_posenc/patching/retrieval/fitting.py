@@ -1,0 +1,119 @@
+"""Choose a model's retrieval heads, and the distances at which they see far keys."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from hf_posenc.patching.modes import evaluating, trial_run
+from hf_posenc.patching.retrieval.recall import LONGEST_PROBE, Head, RecallProbe
+from hf_posenc.patching.rotary_info import find_decoder
+from hf_posenc.patching.trials import trying
+from hf_posenc.patching.weightless import has_no_weights
+from hf_posenc.schemes.rope import Rope
+from hf_posenc.schemes.self_extend import ALL, RetrievalHeads, SelfExtend
+
+NEIGHBORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
+"""The shares of the window that retrieval heads may see at true distances, best for text first."""
+SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
+"""The shares of the key/value heads that are tried."""
+TOLERANCE = 0.4
+"""Losses of an answer, in nats, that differ by no more than this count as equal."""
+_USUAL_NEIGHBORS, _USUAL_SHARE, _LEAST_COPY_ACCURACY = 1 / 4, 0.2, 0.5
+Choice = TypeVar("Choice")
+Fitted = tuple[SelfExtend, str | None]
+
+
+def fit(model: Any, scheme: SelfExtend, rope: Rope) -> Fitted:
+    """Fill in what a scheme leaves to the probe. The model and the random state are left alone.
+
+    Args:
+        model: The model, patched or not.
+        scheme: A resolved scheme that ``needs_probe``.
+        rope: The model's rotary embedding, with the scheme's window.
+
+    Returns:
+        The scheme, whose ``origin`` says what the probe found, and a warning if one is due.
+    """
+    decoder = find_decoder(model)
+    if has_no_weights(decoder):
+        return _all_heads(scheme, rope, "no weights are loaded to probe for retrieval heads"), None
+    if getattr(model, "get_output_embeddings", lambda: None)() is None:
+        return _all_heads(scheme, rope, "the probe needs a language modeling head"), None
+    bar = tqdm(desc="Probing for retrieval heads", unit=" passes", delay=1, leave=False)
+    most = max(scheme.target_length, 2 * rope.window, LONGEST_PROBE)
+    try:
+        with bar, evaluating(model), trial_run(decoder), trying(model, rope.window, most) as router:
+            return _fit(RecallProbe(model, router, rope.window, bar.update), scheme, rope)
+    except Exception as error:
+        # If the model cannot take the method at all, the patch that follows says why.
+        cause = f"the probe for retrieval heads failed with {type(error).__name__}"
+        return _all_heads(scheme, rope, cause), f"Every head sees far keys, as {cause}: {error}"
+
+
+def _all_heads(scheme: SelfExtend, rope: Rope, cause: str) -> SelfExtend:
+    return scheme.with_all_heads(rope).with_note(f"every head sees far keys, as {cause}")
+
+
+def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
+    share = scheme.retrieval_heads if isinstance(scheme.retrieval_heads, float) else None
+    if not probe.heads:
+        return _all_heads(scheme, rope, "no layer with a rotary embedding sees that far"), None
+    copies = (accuracy := probe.copy_accuracy()) >= _LEAST_COPY_ACCURACY
+    if share is None and not copies:
+        cause = f"the model shows no retrieval heads: it copies {accuracy:.0%} of a repeated text"
+        return _all_heads(scheme, rope, cause), None
+    probe.write()
+    in_window = probe.loss_in_window()
+    probe.read(scheme.with_heads(ALL, rope, _USUAL_NEIGHBORS))
+    ranking = probe.ranking(scheme.with_heads(ALL, rope, near) for near in NEIGHBORS[1::2])
+
+    def candidate(share: float, near: float) -> SelfExtend:
+        return scheme.with_heads(_best(ranking, share), rope, near)
+
+    loss_under = functools.cache(probe.loss)
+    near = NEIGHBORS[0]
+    if copies and scheme.neighbors is None:
+        near = first_as_good({n: loss_under(candidate(share or _USUAL_SHARE, n)) for n in NEIGHBORS})
+    if share is None:
+        share = share_with_margin(
+            lambda share: loss_under(candidate(share, near)), scheme.scaling_factor
+        )
+    chosen = candidate(share, near)
+    far, without = loss_under(chosen), loss_under(candidate(0, near))
+    count = len(ranking) if share == 1 else len(_best(ranking, share))
+    figures = (
+        f"the loss of an answer is {far:.1f} at {scheme.target_length} tokens, {in_window:.1f} "
+        f"inside the window, and {without:.1f} with no far keys"
+    )
+    note = f"{count} of {len(ranking)} key/value heads see far keys; in the probe {figures}"
+    chosen = chosen.with_note(note)
+    if copies and not far < (min(in_window, without) + without) / 2:
+        advice = "Perplexity hides that, so check retrieval with `hf-posenc eval`."
+        return chosen, f"This model recalls far facts poorly: in the probe {figures}. {advice}"
+    return chosen, None
+
+
+def _best(ranking: list[Head], share: float) -> RetrievalHeads:
+    """Return the first heads of a ranking: at least one, unless the share is 0."""
+    count = max(round(share * len(ranking)), share > 0)
+    return ALL if share == 1 else tuple(ranking[:count])
+
+
+def first_as_good(losses: Mapping[Choice, float]) -> Choice:
+    """Return the first choice whose loss counts as equal to the lowest."""
+    return next(x for x, loss in losses.items() if not loss > min(losses.values()) + TOLERANCE)
+
+
+def share_with_margin(loss_of: Callable[[float], float], factor: float) -> float:
+    """Return the smallest share of heads that keeps the best recall, or a larger one as good.
+
+    The margin is one step in ``SHARES``. For a short target, where heads cost little, it goes up
+    to ``2 / factor``: tasks that need the whole text use more heads than recall does.
+    """
+    losses = {share: loss_of(share) for share in SHARES}
+    least = first_as_good(losses)
+    most = max(SHARES[min(SHARES.index(least) + 1, len(SHARES) - 1)], 2 / factor)
+    most = most if least == 1 or factor <= 2 else min(most, SHARES[-2])
+    return max(x for x in SHARES if least <= x <= most and not losses[x] > losses[least] + TOLERANCE)

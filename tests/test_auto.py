@@ -1,0 +1,158 @@
+"""The probe of ``auto``, on a model whose retrieval head is known and on random ones."""
+
+import random
+
+import induction
+import numpy as np
+import peft
+import pytest
+import tiny
+import torch
+from tiny import gap, logits
+from transformers import AutoModelForCausalLM
+
+import hf_posenc
+from hf_posenc import describe, patch
+from hf_posenc.patching.retrieval import fitting, recall
+from hf_posenc.patching.retrieval.haystack import PROSE_TOKENS, VALUE_TOKENS, build_haystack
+
+IDS = tiny.tokens(128)
+
+
+def passes_of(model):
+    lengths = []
+    model.lm_head.register_forward_hook(lambda *_: lengths.append(None))
+    return lengths
+
+
+def recalls(model, length):
+    """Whether the model goes on with a passage that it read near the start."""
+    ids = torch.randperm(induction.VOCABULARY, generator=torch.Generator().manual_seed(0))[:length]
+    prompt = torch.cat((ids[:-2], ids[40:42]))[None]
+    return model.generate(prompt, max_new_tokens=4)[0, -4:].tolist() == ids[42:46].tolist()
+
+
+def test_auto_finds_the_retrieval_head_and_reads_far_with_it_alone(tmp_path, command):
+    model = induction.model().train()
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
+    weights = {name: x.clone() for name, x in model.state_dict().items()}
+    scheme = describe(patch(model, factor=10))
+    assert induction.RETRIEVAL_HEAD in scheme.retrieval_heads
+    assert len(scheme.retrieval_heads) <= 2
+    assert torch.get_rng_state().equal(states[0])
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == states[1:]
+    assert all(x.training for x in model.modules() if x is not model.model.rotary_emb)
+    assert all(x.equal(weights[name]) for name, x in model.state_dict().items())
+    assert recalls(model.eval(), 2500)
+    assert gap(logits(model, IDS), logits(induction.model(), IDS)) < 1e-4
+    assert describe(patch(model, factor=10)) == scheme
+
+    hf_posenc.save(model, tmp_path / "saved")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.delattr(fitting, "RecallProbe")
+        assert describe(hf_posenc.load(tmp_path / "saved")).origin == scheme.origin
+        assert "of 12 key heads" in " ".join(command("inspect", "saved")[1].split())
+    assert not recalls(patch(model, factor=10, retrieval_heads=[(2, 0)]), 2500)
+
+
+def test_far_keys_are_folded_to_where_the_model_recalls_or_else_patch_warns():
+    model = induction.model(recency=2)
+    assert not recalls(patch(model, factor=10, retrieval_heads="all"), 2500)
+    assert describe(patch(model, factor=10)).neighbors <= induction.WINDOW // 8
+    assert recalls(model, 2500)
+    with pytest.warns(UserWarning, match=r"recalls far facts poorly.* [\d.]+ inside the window"):
+        assert describe(patch(model, factor=10, neighbors=160)).neighbors == 160
+
+
+def test_the_probe_runs_through_peft_and_under_an_earlier_scheme():
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.5)
+    model = peft.get_peft_model(patch(induction.model(), "nope", factor=2), lora).train()
+    assert induction.RETRIEVAL_HEAD in describe(patch(model, factor=10)).retrieval_heads
+
+
+def test_evaluate_and_train_probe_the_model_and_not_its_outline(tmp_path):
+    induction.model().save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    found = hf_posenc.evaluate(base, methods="auto", lengths=800, depths=0.5, trials=1)
+    recipe = {"model": str(base), "method": "auto", "max_length": 800, "trainer": {"max_steps": 1}}
+    hf_posenc.train(recipe, out=tmp_path / "out")
+    trained = describe(hf_posenc.load(tmp_path / "out"))
+    assert list(induction.RETRIEVAL_HEAD) in found["runs"][0]["scheme"]["retrieval_heads"]
+    assert induction.RETRIEVAL_HEAD in trained.retrieval_heads
+
+
+def test_with_nothing_to_probe_every_head_sees_far_keys_and_describe_says_why():
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(tiny.config())
+    plain = patch(tiny.model(), "self-extend", factor=4)
+    causes = {"copies 0%": tiny.model(), "no weights": outline, "head": tiny.model().model}
+    for cause, model in causes.items():
+        assert describe(patch(model, factor=4)) == describe(plain)
+        assert cause in describe(model).origin
+
+
+def test_a_probe_that_fails_is_reported_and_the_patch_still_holds(monkeypatch):
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(recall.RecallProbe, "write", out_of_memory)
+    with pytest.warns(UserWarning, match="Every head sees far keys.*no room"):
+        assert describe(patch(induction.model(), factor=4)).retrieval_heads is None
+
+
+@pytest.mark.parametrize("heads", ["all", " ALL", 1, [(1, 0)]])
+def test_a_complete_choice_skips_the_probe(heads):
+    passes = passes_of(model := tiny.model())
+    patch(model, factor=4, retrieval_heads=heads)
+    assert not passes
+    plain = logits(patch(tiny.model(), "self-extend", factor=4), IDS)
+    assert (gap(logits(model, IDS), plain) == 0) == (heads != [(1, 0)])
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "heads"),
+    [("llama", "self-extend", 4), ("gemma2", "auto", 2), ("lfm2", "auto", 2)],
+)
+def test_a_share_is_taken_of_the_heads_that_see_past_the_window(family, method, heads):
+    changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+    model = patch(tiny.model(family, **changes), method, factor=4, retrieval_heads=0.5)
+    assert len(describe(model).retrieval_heads) == heads // 2
+
+
+def test_the_probe_reads_a_bounded_length_whatever_the_window():
+    model, lengths = tiny.model(max_position_embeddings=131072, num_hidden_layers=1), []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: lengths.append(x[0].numel()))
+    assert describe(patch(model, factor=8, retrieval_heads=0.5)).retrieval_heads
+    assert max(lengths) <= 2048
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_question_has_one_answer_in_the_text_and_lies_past_the_gap(seed):
+    rng = random.Random(seed)
+    prose = [rng.sample(range(100), PROSE_TOKENS) for _ in range(rng.randint(1, 32))]
+    text = build_haystack([1], prose, range(100, 10**6), rng)
+    assert len(text) <= 64 * len(prose)
+    for answer, needle in zip(text.answers, text.needles, strict=True):
+        assert text.questions[answer - 6 : answer + VALUE_TOKENS] == text.facts[needle]
+        assert text.facts.count(text.questions[answer - 2]) == 1
+    length = len(text) + (gap := rng.randrange(5000)) + rng.randrange(10**6)
+    positions = np.array(text.spread(length, gap))
+    assert (len(positions), positions[0], positions[-1]) == (len(text), 0, length - 1)
+    assert np.diff(positions).min() == 1
+    assert np.diff(positions)[len(text.facts) - 1] > gap
+
+
+@pytest.mark.parametrize(
+    ("losses", "factor", "share"),
+    [
+        ([9, 5, 5, 5, 5, 5, 5], 16, 0.15),
+        ([9, 5, 5, 5, 5, 5, 5], 4, 0.5),
+        ([9, 5, 5, 5, 5, 5, 5], 2, 1),
+        ([9, 8, 7, 5, 6, 7, 7], 4, 0.2),
+        ([9, 9, 9, 9, 9, 5, 5], 16, 0.5),
+        ([9, 9, 9, 9, 9, 8, 5], 16, 1),
+    ],
+)
+def test_the_share_is_the_smallest_that_keeps_recall_with_a_margin(losses, factor, share):
+    by_share = dict(zip(fitting.SHARES, losses, strict=True))
+    assert fitting.share_with_margin(by_share.get, factor) == share
