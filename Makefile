@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 OLDEST := .venv/oldest
 OLDEST_TRANSFORMERS := transformers==5.17.0
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint gpu-check
 
 demo: .venv/ready
 	rm -rf results/demo
@@ -20,6 +20,10 @@ test-oldest: $(OLDEST)/ready
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p xdist -n 2 \
 		tests/test_static.py tests/test_by_query.py tests/test_patching.py tests/test_saving.py \
 		tests/test_answers.py tests/test_continuous_batching.py
+
+# With the Python whose torch sees the GPU, and which has the dependencies.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH=. $(PYTHON) benchmarks/gpu_check.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

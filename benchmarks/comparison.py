@@ -1,17 +1,15 @@
 """Every way to take SmolLM-135M to 8k, side by side.
 
-    python benchmarks/comparison.py --train BOOKS --eval OTHER_BOOKS
+    python benchmarks/comparison.py --train BOOKS --eval OTHER_BOOKS --only auto yarn
 
-It searches, trains, evaluates and times. The same command resumes, and skips what is done.
+Scores are kept in `benchmarks/results/comparison.json`. It runs the rows that the file lacks, or
+again those that `--only` names. The same command resumes, and skips what is done.
 """
 
 import argparse
+import shutil
 from pathlib import Path
 from typing import Any
-
-import comparison_views as views
-import speed
-import torch
 
 import hf_posenc
 from hf_posenc import checks
@@ -20,119 +18,93 @@ from hf_posenc.runs.devices import Placement
 from hf_posenc.runs.folder import write_json
 
 MODEL, WINDOW, TARGET = "HuggingFaceTB/SmolLM-135M", 2048, 8192
-STOCK = "stock dynamic"
+RESULTS = Path(__file__).parent / "results"
+STOCK, HEADROOM = "stock dynamic", "longrope with headroom"
+FACTORS = dict.fromkeys(("longrope", "dynamic-longrope"), RESULTS / "smollm-135m-8k-factors.json")
+FACTORS[HEADROOM] = RESULTS / "smollm-135m-8k-headroom-factors.json"
 TRAINED = {f"trained {name}": f"smollm-135m-{name}-8k-cpu" for name in ("yarn", "longrope")}
 DYNAMIC = {"rope_type": "dynamic", "factor": TARGET / WINDOW, "rope_theta": 10000.0}
-STATIC = ["linear", "ntk", "ntk-by-parts", "llama3", "yarn", "longrope", *TRAINED]
-OTHERS = ["dynamic-ntk", "dynamic-yarn", "dynamic-longrope", "auto", "rerope", "dca"]
-ROWS = ["none", STOCK, *STATIC, *OTHERS]
+ROWS = ["none", STOCK, "linear", "ntk", "ntk-by-parts", "llama3", "yarn", "longrope", HEADROOM]
+ROWS += [*TRAINED, "dynamic-ntk", "dynamic-yarn", "dynamic-longrope", "self-extend", "rerope"]
+ROWS += ["dca", "auto"]
+PASSKEY = "passkey:wording=usual"
 TASKS: dict[str, dict[str, Any]] = {
     "perplexity": {"lengths": [WINDOW, TARGET], "trials": 6},
-    "passkey": {"lengths": [WINDOW, TARGET], "depths": [0, 0.25, 0.5, 0.75, 1], "trials": 2},
-    # The one reasoning task on which this model is clearly above chance, even without filler.
-    "negation": {"lengths": [512, 2 * WINDOW], "depths": 0.5, "trials": 6},
+    PASSKEY: {"lengths": TARGET, "depths": [0, 0.2, 0.4, 0.6, 0.8, 1], "trials": 5},
 }
-# To keep the whole to a few hours, the rows that the manual does not recommend get fewer prompts.
-IN_FULL = ["none", "auto", "yarn", "longrope", *TRAINED]
-FEWER = {"passkey": {"trials": 1}, "negation": {"trials": 2}}
-UNREADABLE = 100
-"""A row with a higher perplexity at the target has failed, and is asked no questions."""
+ASKED = [HEADROOM, "trained longrope"]
+"""The rows that get passkeys. ``reach.py`` asks its questions of ``auto`` and ``yarn``."""
 
 
-def factors(args: argparse.Namespace) -> str:
-    if not (path := args.out / "factors.json").exists():
-        hf_posenc.search(MODEL, max_length=TARGET, text=args.train, out=path)
-    return str(path)
-
-
-def patched(model: Any, row: str, args: argparse.Namespace) -> Any:
-    if row.endswith("longrope"):
-        return hf_posenc.patch(model, row, factors=factors(args))
-    return hf_posenc.patch(model, row, max_length=TARGET)
-
-
-def subject(row: str, placement: Placement, args: argparse.Namespace) -> Any:
+def model_of(row: str, placement: Placement, args: argparse.Namespace) -> Any:
     if row == STOCK:
         return placement.load(MODEL, rope_parameters=DYNAMIC)
+    if row in FACTORS:
+        return hf_posenc.patch(placement.load(MODEL), row.split()[0], factors=FACTORS[row])
     if row not in TRAINED:
-        return patched(placement.load(MODEL), row, args)
+        target = {} if row == "none" else {"max_length": TARGET}
+        return hf_posenc.patch(placement.load(MODEL), row, **target)
     if not ((out := args.out / TRAINED[row]) / "training.json").exists():
-        # Each trained row starts from the scheme of the untrained row of its name.
-        start = {"options": {"factors": factors(args)} if row.endswith("longrope") else {}}
+        start = {"options": {"factors": str(FACTORS[HEADROOM])}} if "longrope" in row else {}
         hf_posenc.train(TRAINED[row], {"eval": None} | start, text=args.train, out=out)
-    return placement.load(out)
+    shutil.rmtree(exported := args.out / f"{TRAINED[row]}-export", ignore_errors=True)
+    hf_posenc.export(hf_posenc.load(out), exported)
+    return placement.load(exported)
 
 
-def quality(row: str, placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
+def scores(row: str, placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
     """Return a row's scheme, its scores, and its loss on each passage."""
-    runs, model = {}, None
-    for task, options in TASKS.items():
-        if not (path := args.out / row / task / "results.json").exists():
-            model = model or subject(row, placement, args)
-            method = hf_posenc.describe(model) or "none"
-            fewer = {} if row in IN_FULL else FEWER.get(task, {})
-            hf_posenc.evaluate(
-                {row: model},
-                methods=method,
-                tasks=task,
-                text=args.eval,
-                out=path.parent,
-                **(options | fewer),
-            )
-        runs[task] = checks.json_object(path)
-        (long,) = where(runs["perplexity"]["cells"], length=TARGET)
-        if long["score"] > UNREADABLE and row not in IN_FULL:
-            break
-    first = runs["perplexity"]
-    cells = [cell for run in runs.values() for cell in run["cells"]]
-    kept = ("task", "condition", "length", "count", "correct", "score", "low", "high")
+    runs, model = [], None
+    for task, options in list(TASKS.items())[: 1 + (row in ASKED)]:
+        if not (path := args.out / row / task.split(":")[0] / "results.json").exists():
+            model = model or model_of(row, placement, args)
+            given = {"methods": hf_posenc.describe(model) or "none", "text": args.eval}
+            hf_posenc.evaluate({row: model}, tasks=task, out=path.parent, **given, **options)
+        runs.append(checks.json_object(path))
+    kept = ("task", "length", "depth", "count", "correct", "score", "low", "high")
+    cells = [cell for run in runs for cell in where(run["cells"], condition="full")]
     return {
-        "versions": first["versions"],
-        **{key: first["runs"][0][key] for key in ("dtype", "device", "scheme")},
+        "versions": runs[0]["versions"],
+        **{key: runs[0]["runs"][0][key] for key in ("dtype", "device", "scheme")},
         "losses": {
-            str(length): [item["loss"] for item in where(first["items"], length=length)]
+            str(length): [item["loss"] for item in where(runs[0]["items"], length=length)]
             for length in (WINDOW, TARGET)
         },
         "cells": [{key: cell[key] for key in kept if key in cell} for cell in cells],
     }
 
 
-@torch.no_grad()
-def costs(placement: Placement, args: argparse.Namespace) -> dict[str, Any]:
-    """Time the rows. Static methods differ in their table alone, so ``yarn`` stands for all."""
-    if not (path := args.out / "costs.json").exists():
-        models = {row: subject(row, placement, args) for row in ["none", STOCK, "yarn", *OTHERS]}
-        ids = torch.randint(models["none"].config.vocab_size, (1, TARGET), device=placement.device)
-        found = {
-            row: {"prefill": a, "decoding": b, "peak_mib": speed.peak_bytes(models[row], ids) >> 20}
-            for row, (a, b) in speed.compare_time(models, ids, rounds=3).items()
-        }
-        write_json(path, found)
-    found = checks.json_object(path)
-    return {row: found["yarn" if row in STATIC else row] for row in ROWS}
+def table(rows: dict[str, Any]) -> str:
+    def perplexities(row: str) -> list[float]:
+        return [cell["score"] for cell in where(rows[row]["cells"], task="perplexity")]
+
+    native = perplexities("none")[0]
+    lines = [["", "Perplexity, 2k", "8k", "Passkeys at 8k"], ["---"] * 4]
+    for row in (row for row in ROWS if row in rows):
+        keys = "".join(
+            f"{x['correct']}/{x['count']} ({100 * x['low']:.0f}-{x['high']:.0%})"
+            for x in where(rows[row]["cells"], task=PASSKEY)
+        )
+        ratios = (score / native for score in perplexities(row))
+        lines.append([row, *(f"{x:.{3 if x < 2 else 1}f}x" for x in ratios), keys])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", required=True, help="long texts to search and train on")
+    parser.add_argument("--train", required=True, help="long texts to train on")
     parser.add_argument("--eval", required=True, help="other long texts, to measure on")
-    parser.add_argument("--only", nargs="+", choices=ROWS, help="evaluate these rows, and stop")
-    parser.add_argument("--reuse", help="an earlier comparison.json, whose scores are kept")
-    parser.add_argument("--dtype", help="of the scores and times; by default the fastest here")
+    parser.add_argument("--only", nargs="+", choices=ROWS)
+    parser.add_argument("--dtype", help="by default the fastest here")
     parser.add_argument("--out", type=Path, default=Path("results/comparison"))
     args = parser.parse_args()
 
-    placement = Placement.choose(dtype=args.dtype)
-    args.out.mkdir(parents=True, exist_ok=True)
-    rows = checks.json_object(args.reuse)["rows"] if args.reuse else {}
-    path = args.out / "comparison.json"
-    found = {row: quality(row, placement, args) for row in args.only or ROWS if row not in rows}
-    rows = (checks.json_object(path)["rows"] if path.exists() else {}) | rows | found
-    if not args.only:
-        rows = {row: rows[row] | cost for row, cost in costs(placement, args).items()}
-        (args.out / "comparison.png").write_bytes(views.picture(rows))
-        print(views.table(rows))
-    write_json(path, {"format_version": 1, "tasks": TASKS, "fewer": FEWER, "rows": rows})
+    placement, path = Placement.choose(dtype=args.dtype), RESULTS / "comparison.json"
+    rows = checks.json_object(path)["rows"]
+    for row in args.only or [row for row in ROWS if row not in rows]:
+        rows[row] = scores(row, placement, args)
+        write_json(path, {"format_version": 1, "tasks": TASKS, "rows": rows})
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-# hf-posenc search HuggingFaceTB/SmolLM-135M --max-length 8k --text BOOKS --out factors.json
+# hf-posenc search HuggingFaceTB/SmolLM-135M --max-length 8k --headroom 1.5 --steps 100 --minutes 30 --text BOOKS --out factors.json
 # hf-posenc train smollm-135m-longrope-8k-cpu --text BOOKS --out DIR eval.text=OTHER_BOOKS
-# Allow 45 minutes on 2 cores for the two commands. docs/benchmarks.md has what it reaches.
+# docs/benchmarks.md has what it reaches, and how long it takes.
 format_version: 1
 model: HuggingFaceTB/SmolLM-135M
 method: longrope
@@ -18,9 +18,9 @@ weights:
   rank: 16
   alpha: 32
   targets: [q_proj, k_proj, v_proj, o_proj]
-distillation: 0.8
+distillation: 0.7
 trainer:
-  max_steps: 120
+  max_steps: 200
   learning_rate: 6.0e-4
   warmup_steps: 6
   save_steps: 20

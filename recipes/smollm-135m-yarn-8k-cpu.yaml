@@ -1,11 +1,9 @@
 # hf-posenc train smollm-135m-yarn-8k-cpu --text BOOKS --out DIR eval.text=OTHER_BOOKS
-# Not run at its full length with headroom. docs/benchmarks.md has what headroom does untrained.
+# Allow 45 minutes on 2 cores, and 5 GiB. docs/benchmarks.md has what it reaches.
 format_version: 1
 model: HuggingFaceTB/SmolLM-135M
 method: yarn
 max_length: 8k
-options:
-  headroom: 1.5
 data:
   recall: 0.8
 batches:

@@ -68,7 +68,9 @@ def test_a_saved_model_opens():
 
 def test_a_folder_that_loads_itself_opens():
     shutil.copy("base/model.safetensors", "self_loading")
-    model = transformers.AutoModelForCausalLM.from_pretrained("self_loading", trust_remote_code=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "self_loading", trust_remote_code=True
+    )
     stored = read("self_loading/config.json")["hf_posenc"]
     assert holds(to_dict(hf_posenc.describe(model)), stored["scheme"])
 

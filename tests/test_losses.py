@@ -77,7 +77,9 @@ def test_tails_give_the_losses_of_one_pass_and_gradients_through_themselves(meth
 
 @pytest.mark.parametrize("tails", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_distillation_adds_the_gradient_of_the_divergence_from_self_extend(family, tails, monkeypatch):
+def test_distillation_adds_the_gradient_of_the_divergence_from_self_extend(
+    family, tails, monkeypatch
+):
     monkeypatch.setattr(chunked, "CHUNK", 16)
     ids, scheme = tiny.tokens(121), hf_posenc.SelfExtend(factor=4)
     wanted = tiny.logits(hf_posenc.patch(tiny.model(family), scheme), ids[:, :-1])[0, 80:]

@@ -61,8 +61,8 @@ class TrainingPlan:
         parallelism.check(recipe, scheme, outline, placement.attn_implementation)
         if recipe.distillation and saved_scheme(outline):
             warnings.warn(
-                "distillation teaches under self-extend and with no adapter, so it may undo what the "
-                "earlier stage has learnt. Consider distillation=0.",
+                "distillation teaches under self-extend and with no adapter, so it may undo what "
+                "the earlier stage has learnt. Consider distillation=0.",
                 stacklevel=3,
             )
         tokenizer.model_max_length = max(tokenizer.model_max_length, target)

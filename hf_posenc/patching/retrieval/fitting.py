@@ -1,8 +1,8 @@
 """Choose a model's retrieval heads, and the distances at which they see far keys."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -15,13 +15,14 @@ from hf_posenc.schemes.rope import Rope
 from hf_posenc.schemes.self_extend import ALL, RetrievalHeads, SelfExtend
 
 NEIGHBORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
-"""The shares of the window that retrieval heads may see at true distances, best for text first."""
+"""The shares of the window that retrieval heads may see at true distances."""
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
 """The shares of the key/value heads that are tried."""
 TOLERANCE = 0.4
 """Losses of an answer, in nats, that differ by no more than this count as equal."""
+POOR_RECALL = 3.0
+"""By so many nats the loss of an answer may pass that inside the window, without a warning."""
 _USUAL_NEIGHBORS, _USUAL_SHARE, _LEAST_COPY_ACCURACY = 1 / 4, 0.2, 0.5
-Choice = TypeVar("Choice")
 Fitted = tuple[SelfExtend, str | None]
 
 
@@ -41,7 +42,7 @@ def fit(model: Any, scheme: SelfExtend, rope: Rope) -> Fitted:
         return _all_heads(scheme, rope, "no weights are loaded to probe for retrieval heads"), None
     if getattr(model, "get_output_embeddings", lambda: None)() is None:
         return _all_heads(scheme, rope, "the probe needs a language modeling head"), None
-    bar = tqdm(desc="Probing for retrieval heads", unit=" passes", delay=1, leave=False)
+    bar = tqdm(desc="Probing for retrieval heads", unit="pass", delay=1, mininterval=3, leave=False)
     most = max(scheme.target_length, 2 * rope.window, LONGEST_PROBE)
     try:
         with bar, evaluating(model), trial_run(decoder), trying(model, rope.window, most) as router:
@@ -75,7 +76,7 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
     loss_under = functools.cache(probe.loss)
     near = NEIGHBORS[0]
     if copies and scheme.neighbors is None:
-        near = first_as_good({n: loss_under(candidate(share or _USUAL_SHARE, n)) for n in NEIGHBORS})
+        near = min(NEIGHBORS, key=lambda near: loss_under(candidate(share or _USUAL_SHARE, near)))
     if share is None:
         share = share_with_margin(
             lambda share: loss_under(candidate(share, near)), scheme.scaling_factor
@@ -89,7 +90,7 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
     )
     note = f"{count} of {len(ranking)} key/value heads see far keys; in the probe {figures}"
     chosen = chosen.with_note(note)
-    if copies and not far < (min(in_window, without) + without) / 2:
+    if copies and not far < min(in_window + POOR_RECALL, without / 2):
         advice = "Perplexity hides that, so check retrieval with `hf-posenc eval`."
         return chosen, f"This model recalls far facts poorly: in the probe {figures}. {advice}"
     return chosen, None
@@ -101,11 +102,6 @@ def _best(ranking: list[Head], share: float) -> RetrievalHeads:
     return ALL if share == 1 else tuple(ranking[:count])
 
 
-def first_as_good(losses: Mapping[Choice, float]) -> Choice:
-    """Return the first choice whose loss counts as equal to the lowest."""
-    return next(x for x, loss in losses.items() if not loss > min(losses.values()) + TOLERANCE)
-
-
 def share_with_margin(loss_of: Callable[[float], float], factor: float) -> float:
     """Return the smallest share of heads that keeps the best recall, or a larger one as good.
 
@@ -113,7 +109,9 @@ def share_with_margin(loss_of: Callable[[float], float], factor: float) -> float
     to ``2 / factor``: tasks that need the whole text use more heads than recall does.
     """
     losses = {share: loss_of(share) for share in SHARES}
-    least = first_as_good(losses)
+    least = next(x for x in SHARES if not losses[x] > min(losses.values()) + TOLERANCE)
     most = max(SHARES[min(SHARES.index(least) + 1, len(SHARES) - 1)], 2 / factor)
     most = most if least == 1 or factor <= 2 else min(most, SHARES[-2])
-    return max(x for x in SHARES if least <= x <= most and not losses[x] > losses[least] + TOLERANCE)
+    return max(
+        x for x in SHARES if least <= x <= most and not losses[x] > losses[least] + TOLERANCE
+    )

@@ -148,6 +148,8 @@ class RecallProbe:
 
 
 def _special_tokens(*configs: Any) -> set[int]:
-    values = (getattr(x, f"{name}_token_id", None) for x in configs for name in ("bos", "eos", "pad"))
+    values = (
+        getattr(x, f"{name}_token_id", None) for x in configs for name in ("bos", "eos", "pad")
+    )
     lists = (value if isinstance(value, list | tuple) else [value] for value in values)
     return {token for tokens in lists for token in tokens if isinstance(token, int)}
