@@ -9,7 +9,7 @@ OLDEST_TRANSFORMERS := transformers==5.17.0
 demo: .venv/ready
 	rm -rf results/demo
 	$(BIN)/hf-posenc eval HuggingFaceTB/SmolLM-135M --methods none,yarn,auto --tasks passkey \
-		--lengths 1k,3k --depths 0.1,0.5,0.9 --trials 2 --out results/demo
+		--lengths 8k --depths 0.1,0.3 --trials 1 --out results/demo
 
 test: .venv/ready
 	$(BIN)/pytest -q -n 2

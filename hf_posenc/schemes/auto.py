@@ -5,10 +5,11 @@ import warnings
 from dataclasses import dataclass
 
 from hf_posenc.schemes.rope import Rope
-from hf_posenc.schemes.self_extend import ALL, RetrievalHeads, SelfExtend
+from hf_posenc.schemes.self_extend import ALL, Distances, RetrievalHeads, SelfExtend
 
 LARGEST_MEASURED_FACTOR = 32
 FAR_TEMPERATURE, FAR_PENALTY = 2.0, 0.2
+USUAL_DISTANCES = 1 / 4, 1 / 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,24 +42,23 @@ class Auto(SelfExtend):
             )
         if self.needs_probe:
             # The options are checked now, and filled in after the probe.
-            self.with_heads((), rope)
+            self.with_heads((), rope, USUAL_DISTANCES)
             return self
         if isinstance(self.retrieval_heads, tuple):
-            return self.with_heads(self.retrieval_heads, rope)
+            return self.with_heads(self.retrieval_heads, rope, USUAL_DISTANCES)
         return self.with_all_heads(rope)
 
     def with_all_heads(self, rope: Rope) -> SelfExtend:
         return super().with_all_heads(rope).with_note("chosen by auto")
 
-    def with_heads(self, heads: RetrievalHeads, rope: Rope, near: float = 1 / 2) -> SelfExtend:
-        """Far keys stand from ``near`` times the window to twice that, and within 3/4 of it."""
-        window = rope.window
-        neighbors = self.neighbors or max(round(near * window), min(2, window - 1))
-        room = min(neighbors, 0.75 * window - neighbors)
+    def with_heads(self, heads: RetrievalHeads, rope: Rope, distances: Distances) -> SelfExtend:
+        window, (nearest, farthest) = rope.window, distances
+        neighbors = self.neighbors or max(round(nearest * window), min(2, window - 1))
+        room = (0.75 if self.neighbors else farthest) * window - neighbors
         local = self.local_window or window * 3 // 4
         usual = {
             "neighbors": neighbors,
-            "group_size": math.ceil((self.target_length - neighbors) / room) if room > 0 else None,
+            "group_size": math.ceil((self.target_length - neighbors) / room) if room >= 1 else None,
             "local_window": local,
             "sink_tokens": max(min(window // 32, window - local), 0),
             "far_temperature": FAR_TEMPERATURE * (neighbors > 1),

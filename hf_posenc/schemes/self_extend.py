@@ -17,6 +17,8 @@ ALL = "all"
 SINK_TOKENS = 4
 RetrievalHeads = str | float | Sequence[Sequence[int]]
 """``"all"``, a share of the key/value heads, or their ``(layer, head)`` pairs."""
+Distances = tuple[float, float]
+"""The nearest and the farthest distance at which far keys stand, as shares of the window."""
 
 
 def head_choice(value: Any, name: str) -> RetrievalHeads:
@@ -97,10 +99,10 @@ class SelfExtend(NearFar):
         """The fields that have a value."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def with_heads(self, heads: RetrievalHeads, rope: Rope, near: float = 1 / 2) -> "SelfExtend":
+    def with_heads(self, heads: RetrievalHeads, rope: Rope, distances: Distances) -> "SelfExtend":
         """Return the resolved scheme with these retrieval heads.
 
-        If ``neighbors`` has no value yet, it becomes ``near`` times the window.
+        ``distances`` set ``neighbors`` and ``group_size``, if those have no values yet.
         """
         return self.with_all_heads(rope) if heads == ALL else replace(self, retrieval_heads=heads)
 

@@ -50,7 +50,7 @@ class Endpoint:
         if importlib.util.find_spec("openai") is None:
             raise InputError(
                 "`endpoint` needs the openai client. In a clone of hf_posenc, install it with: "
-                "pip install '.[endpoint]'"
+                "pip install 'hf-posenc[endpoint]'"
             )
         import openai
 

@@ -54,7 +54,7 @@ class RulerTask:
         if not all(map(importlib.util.find_spec, ("lm_eval", "nltk", "scipy", "wonderwords"))):
             raise InputError(
                 "RULER runs through lm-evaluation-harness. In a clone of hf_posenc, install it "
-                "with: pip install '.[ruler]'"
+                "with: pip install 'hf-posenc[ruler]'"
             )
 
 

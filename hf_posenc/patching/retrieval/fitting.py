@@ -11,18 +11,19 @@ from hf_posenc.patching.retrieval.recall import LONGEST_PROBE, Head, RecallProbe
 from hf_posenc.patching.rotary_info import find_decoder
 from hf_posenc.patching.trials import trying
 from hf_posenc.patching.weightless import has_no_weights
+from hf_posenc.schemes.auto import USUAL_DISTANCES
 from hf_posenc.schemes.rope import Rope
-from hf_posenc.schemes.self_extend import ALL, RetrievalHeads, SelfExtend
+from hf_posenc.schemes.self_extend import ALL, Distances, RetrievalHeads, SelfExtend
 
-NEIGHBORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
-"""The shares of the window that retrieval heads may see at true distances."""
+DISTANCES = ((1 / 2, 3 / 4), (1 / 4, 1 / 2), (1 / 8, 5 / 8), (1 / 8, 1 / 4), (1 / 16, 1 / 8))
+"""The nearest and the farthest distance of far keys that are tried, as shares of the window."""
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
 """The shares of the key/value heads that are tried."""
 TOLERANCE = 0.4
 """Losses of an answer, in nats, that differ by no more than this count as equal."""
 POOR_RECALL = 3.0
 """By so many nats the loss of an answer may pass that inside the window, without a warning."""
-_USUAL_NEIGHBORS, _USUAL_SHARE, _LEAST_COPY_ACCURACY = 1 / 4, 0.2, 0.5
+_USUAL_SHARE, _LEAST_COPY_ACCURACY = 0.2, 0.5
 Fitted = tuple[SelfExtend, str | None]
 
 
@@ -43,7 +44,7 @@ def fit(model: Any, scheme: SelfExtend, rope: Rope) -> Fitted:
     if getattr(model, "get_output_embeddings", lambda: None)() is None:
         return _all_heads(scheme, rope, "the probe needs a language modeling head"), None
     bar = tqdm(desc="Probing for retrieval heads", unit="pass", delay=1, mininterval=3, leave=False)
-    most = max(scheme.target_length, 2 * rope.window, LONGEST_PROBE)
+    most = max(scheme.target_length, 2 * rope.window, 2 * LONGEST_PROBE)
     try:
         with bar, evaluating(model), trial_run(decoder), trying(model, rope.window, most) as router:
             return _fit(RecallProbe(model, router, rope.window, bar.update), scheme, rope)
@@ -67,22 +68,22 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
         return _all_heads(scheme, rope, cause), None
     probe.write()
     in_window = probe.loss_in_window()
-    probe.read(scheme.with_heads(ALL, rope, _USUAL_NEIGHBORS))
-    ranking = probe.ranking(scheme.with_heads(ALL, rope, near) for near in NEIGHBORS[1::2])
+    probe.read(scheme.with_heads(ALL, rope, USUAL_DISTANCES))
+    ranking = probe.ranking(scheme.with_heads(ALL, rope, own) for own in DISTANCES[1::3])
 
-    def candidate(share: float, near: float) -> SelfExtend:
-        return scheme.with_heads(_best(ranking, share), rope, near)
+    def candidate(share: float, distances: Distances) -> SelfExtend:
+        return scheme.with_heads(_best(ranking, share), rope, distances)
 
     loss_under = functools.cache(probe.loss)
-    near = NEIGHBORS[0]
+    distances: Distances = USUAL_DISTANCES
     if copies and scheme.neighbors is None:
-        near = min(NEIGHBORS, key=lambda near: loss_under(candidate(share or _USUAL_SHARE, near)))
+        distances = min(DISTANCES, key=lambda x: loss_under(candidate(share or _USUAL_SHARE, x)))
     if share is None:
         share = share_with_margin(
-            lambda share: loss_under(candidate(share, near)), scheme.scaling_factor
+            lambda share: loss_under(candidate(share, distances)), scheme.scaling_factor
         )
-    chosen = candidate(share, near)
-    far, without = loss_under(chosen), loss_under(candidate(0, near))
+    chosen = candidate(share, distances)
+    far, without = loss_under(chosen), loss_under(candidate(0, distances))
     count = len(ranking) if share == 1 else len(_best(ranking, share))
     figures = (
         f"the loss of an answer is {far:.1f} at {scheme.target_length} tokens, {in_window:.1f} "
