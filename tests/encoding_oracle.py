@@ -22,9 +22,11 @@ def sinusoid(position, width):
 def _flow(w, count, recursion):
     width = len(w["start"])
     speeds = [10000 ** (-n / width) for n in range(0, width, 2)]
-    turn = torch.block_diag(*(torch.tensor([[0, s], [-s, 0]], dtype=torch.float64) for s in speeds))
+    rotation = torch.block_diag(
+        *(torch.tensor([[0, s], [-s, 0]], dtype=torch.float64) for s in speeds)
+    )
     first = {"start": sinusoid(0, width), "w1": torch.eye(width)}
-    first["w2"] = turn.matrix_exp() if recursion else turn
+    first["w2"] = rotation.matrix_exp() if recursion else rotation
     w = {name: value + first.get(name, 0) for name, value in w.items()}
 
     def h(t, v):
@@ -75,8 +77,8 @@ def _xpos(module, q, keys, distances, o):
         return torch.complex(x[..., : d // 2], x[..., d // 2 : d])
 
     fade = ((i / d + 0.4) / 1.4) ** (distances[:, None] / o.get("scale_base", 512))
-    turn = torch.polar(fade, distances[:, None] * own["rope_theta"] ** (-i / d))
-    return (paired(q) * paired(keys).conj() * turn).real.sum(-1) + (q * keys)[..., d:].sum(-1)
+    rotation = torch.polar(fade, distances[:, None] * own["rope_theta"] ** (-i / d))
+    return (paired(q) * paired(keys).conj() * rotation).real.sum(-1) + (q * keys)[..., d:].sum(-1)
 
 
 def _row(module, method, o, w, q, keys, p, js, scale, cap):

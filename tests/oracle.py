@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 
 
 def frequencies(method, theta, base, window, s, **o):
-    """Return a static method's frequencies, and its magnitude on cos and sin."""
+    """Return a static method's frequencies, and its attention factor on cos and sin."""
     d = 2 * len(theta)
     i = np.arange(d // 2)
     if method == "linear":
@@ -58,26 +58,28 @@ def _distance(method, p, j, window, o):
 
 
 def _row(method, p, keys, theta, base, window, f, o):
-    """Return the angles ``[keys, d/2]`` between one query and its keys, and the magnitude."""
+    """Return the angles ``[keys, d/2]`` from one query to its keys, and the attention factor."""
     if method in ("self-extend", "rerope", "dca"):
         far = [p - j if p < window else _distance(method, p, j, window, o) for j in keys]
         return np.outer(far, theta), 1
     if not method.startswith("dynamic-"):
-        table, magnitude = frequencies(method, theta, base, window, f, **o)
+        table, attention_factor = frequencies(method, theta, base, window, f, **o)
     elif p < window:
-        table, magnitude = theta / np.array(o.get("short_factor", 1)), 1
+        table, attention_factor = theta / np.array(o.get("short_factor", 1)), 1
     else:
         s = min(2 ** (math.floor(math.log2(p / window)) + 1), f)
         if method == "dynamic-ntk":
             s = f * s - (f - 1)
         if method == "dynamic-longrope":
             o = {"long_factor": 1 + (np.array(o["long_factor"]) - 1) * (s - 1) / (f - 1)}
-        table, magnitude = frequencies(method.removeprefix("dynamic-"), theta, base, window, s, **o)
+        table, attention_factor = frequencies(
+            method.removeprefix("dynamic-"), theta, base, window, s, **o
+        )
 
     def angle(x):
         return x * (theta if x < o.get("start_tokens", 0) else table)
 
-    return np.array([angle(p) - angle(j) for j in keys]), magnitude
+    return np.array([angle(p) - angle(j) for j in keys]), attention_factor
 
 
 class _NoRotation(torch.nn.Module):

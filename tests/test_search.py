@@ -31,8 +31,8 @@ def options(tmp_path):
 
 
 def static(model, candidate):
-    *divisors, magnitude = candidate.tolist()
-    options = {"long_factor": divisors, "attention_factor": magnitude}
+    *divisors, attention_factor = candidate.tolist()
+    options = {"long_factor": divisors, "attention_factor": attention_factor}
     return hf_posenc.patched(model, "longrope", factor=4, **options)
 
 

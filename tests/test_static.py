@@ -95,9 +95,9 @@ def test_tables_of_random_shapes_match_the_formula(seed):
     model = tiny.model(head_dim=width, max_position_embeddings=window, rope_parameters=settings)
     hf_posenc.patch(model, method, max_length=target)
     theta = base ** (-np.arange(0, width, 2) / width)
-    expected, magnitude = oracle.frequencies(method, theta, base, window, target / window)
+    expected, attention_factor = oracle.frequencies(method, theta, base, window, target / window)
     np.testing.assert_allclose(np.angle(table(model, 1)), expected, rtol=1e-5)
-    np.testing.assert_allclose(np.abs(table(model, 1)), magnitude, rtol=1e-5)
+    np.testing.assert_allclose(np.abs(table(model, 1)), attention_factor, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("method", "divisor"), [("yarn", 2.85), ("ntk-by-parts", 8.67)])
@@ -134,10 +134,12 @@ def test_half_precision_leaves_the_angles_exact(dtype, when):
     model = tiny.model(head_dim=128, max_position_embeddings=4096)
     model.to(dtype if when == "before" else torch.float32)
     hf_posenc.patch(model, "yarn", factor=32).to(dtype if when == "after" else torch.float32)
-    theta, magnitude = oracle.frequencies("yarn", 1e4 ** (-np.arange(64) / 64), 1e4, 4096, 32)
+    theta, attention_factor = oracle.frequencies(
+        "yarn", 1e4 ** (-np.arange(64) / 64), 1e4, 4096, 32
+    )
     with torch.autocast("cpu", dtype, enabled=when == "autocast"):
         found = table(model, 131071)
-    assert np.abs(found - magnitude * np.exp(1j * 131071 * theta)).max() < 2e-2
+    assert np.abs(found - attention_factor * np.exp(1j * 131071 * theta)).max() < 2e-2
 
 
 @pytest.mark.parametrize("method", ["yarn", "dynamic-yarn"])

@@ -106,13 +106,13 @@ def _best(ranking: list[Head], share: float) -> RetrievalHeads:
 def share_with_margin(loss_of: Callable[[float], float], factor: float) -> float:
     """Return the smallest share of heads that keeps the best recall, or a larger one as good.
 
-    The margin is one step in ``SHARES``. For a short target, where heads cost little, it goes up
-    to ``2 / factor``: tasks that need the whole text use more heads than recall does.
+    The margin is one step in ``SHARES``. For a short target, where heads cost little, it goes up to
+    all heads at a factor of 2, and 0.3 at 4: tasks on the whole text may need more heads.
     """
     losses = {share: loss_of(share) for share in SHARES}
     least = next(x for x in SHARES if not losses[x] > min(losses.values()) + TOLERANCE)
-    most = max(SHARES[min(SHARES.index(least) + 1, len(SHARES) - 1)], 2 / factor)
-    most = most if least == 1 or factor <= 2 else min(most, SHARES[-2])
+    step = SHARES[min(SHARES.index(least) + 1, len(SHARES) - 2)]
+    most = max(least, step, 5 / factor**2)
     return max(
         x for x in SHARES if least <= x <= most and not losses[x] > losses[least] + TOLERANCE
     )
