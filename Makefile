@@ -12,14 +12,14 @@ demo: .venv/ready
 		--lengths 8k --depths 0.1,0.3 --trials 1 --out results/demo
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # The patching tests again, with the oldest supported transformers ahead of the newest on the path.
 test-oldest: $(OLDEST)/ready
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c "import transformers; print(transformers.__version__)"
-	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p xdist -n 2 \
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q -p xdist -n 2 -m "not real_model" \
 		tests/test_static.py tests/test_by_query.py tests/test_patching.py tests/test_saving.py \
-		tests/test_answers.py tests/test_continuous_batching.py
+		tests/test_answers.py tests/test_continuous_batching.py tests/test_auto.py
 
 # With the Python whose torch sees the GPU, and which has the dependencies.
 gpu-check:

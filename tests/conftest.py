@@ -30,6 +30,13 @@ def recipe(tmp_path_factory):
     return tiny_recipe(tmp_path_factory.mktemp("base"))
 
 
+@pytest.fixture(autouse=True)
+def loss_plot_for_commands_alone(request, monkeypatch):
+    """Drawing it takes a fifth of a tiny run."""
+    if "command" not in request.fixturenames:
+        monkeypatch.setattr("hf_posenc.training.card.write_plot", lambda *_: None)
+
+
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -9,12 +9,13 @@ import pytest
 import tiny
 import torch
 from tiny import gap, logits
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_posenc
 from hf_posenc import describe, patch
 from hf_posenc.patching.retrieval import fitting, recall
 from hf_posenc.patching.retrieval.haystack import PROSE_TOKENS, VALUE_TOKENS, build_haystack
+from hf_posenc.runs.devices import Placement
 
 IDS = tiny.tokens(128)
 
@@ -156,3 +157,15 @@ def test_each_question_has_one_answer_in_the_text_and_lies_past_the_gap(seed):
 def test_the_share_is_the_smallest_that_keeps_recall_with_a_margin(losses, factor, share):
     by_share = dict(zip(fitting.SHARES, losses, strict=True))
     assert fitting.share_with_margin(by_share.get, factor) == share
+
+
+@pytest.mark.real_model
+def test_the_real_model_finds_a_key_past_its_window_with_a_few_of_its_heads():
+    model = Placement.choose().load(name := "HuggingFaceTB/SmolLM-135M")
+    assert len(describe(patch(model, max_length="32k")).retrieval_heads) < 90 / 3
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    diary = " ".join(f"On day {day} we sailed on, and the sea was calm." for day in range(1, 150))
+    prompt = f"{diary[:900]} The code of the safe is 48213.{diary[900:]}\nThe code of the safe is"
+    ids = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device)
+    assert ids.shape[1] > 2048 + 300
+    assert tokenizer.decode(model.generate(ids, max_new_tokens=6)[0, -6:]) == " 48213"

@@ -265,13 +265,6 @@ def test_a_task_of_ones_own_whose_text_stays_text(model_folder, tmp_path):
         assert {row["task"] for row in csv.DictReader(table)} == {f"'{Markup.name}", "short"}
 
 
-@pytest.mark.real_model
-def test_the_real_model_finds_a_key_past_its_window_only_when_patched():
-    options = {"lengths": 2600, "depths": 0.1, "trials": 1, "methods": "none,auto"}
-    items = hf_posenc.evaluate("HuggingFaceTB/SmolLM-135M", **options)["items"]
-    assert [item["correct"] for item in items if item["condition"] == "full"] == [False, True]
-
-
 def test_results_name_the_commit_of_a_hub_model_and_of_an_adapters_base(
     model_folder, tmp_path, monkeypatch
 ):

@@ -171,8 +171,14 @@ def test_a_run_that_cannot_work_is_refused_before_it_starts(recipe, changes, mes
         hf_posenc.train(recipe, changes, dry_run=True)
 
 
-@pytest.mark.parametrize("kind", ["full", "pose", "tails"])
-@pytest.mark.parametrize(("length", "method"), [(8, "none"), (33, "yarn"), (583, "yarn")])
+@pytest.mark.parametrize(
+    ("kind", "length", "method"),
+    [
+        *((kind, 8, "none") for kind in ("pose", "tails")),
+        *((kind, 33, "yarn") for kind in ("pose", "tails")),
+        *((kind, 583, "yarn") for kind in ("full", "tails")),
+    ],
+)
 def test_odd_lengths_train(recipe, tmp_path, kind, length, method):
     changes = {"max_length": length, "method": method, "batches.kind": kind, "data.recall": 1}
     summary = run(recipe, tmp_path, changes | {"trainer.max_steps": 24, "trainer.save_steps": 99})

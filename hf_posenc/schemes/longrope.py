@@ -23,7 +23,8 @@ def divisor_list(values: Any, name: str) -> tuple[float, ...]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str | dict) or not isinstance(values, Iterable):
         raise InputError(f"{name} must be a list of numbers; got {values!r}")
-    return tuple(checks.number(value, f"each entry of {name}", at_least=1e-3) for value in values)
+    what = f"each entry of {name}"
+    return tuple(checks.number(checks.number(x, what), what, at_least=1e-3) for x in values)
 
 
 @dataclass(frozen=True, kw_only=True)

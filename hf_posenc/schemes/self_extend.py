@@ -25,8 +25,9 @@ def head_choice(value: Any, name: str) -> RetrievalHeads:
     """Check a choice of retrieval heads, and return pairs as a sorted tuple."""
     if isinstance(value, str) and value.strip().lower() == ALL:
         return ALL
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) <= 1:
-        return ALL if value == 1 else float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        share = checks.number(value, name, at_most=1)
+        return ALL if share == 1 else share
     pairs = value.tolist() if hasattr(value, "tolist") else value
     is_list = isinstance(pairs, list | tuple | set)
     if not is_list or not all(isinstance(x, list | tuple) and len(x) == 2 for x in pairs):
