@@ -57,9 +57,9 @@ class PackedSequences:
             keys, values = _gather(k, slots[None]), _gather(v, slots[None])
             out[rows] = attend(q[:, :, rows], keys, values, layer, metadata)[0].transpose(0, 1)
         if len(self._decoding):
-            rows = self._decoding.to(q.device)
-            queries = q[0].transpose(0, 1).index_select(0, rows).unsqueeze(2)
-            out.index_copy_(0, rows, attend(queries, k, v, layer, self._step).squeeze(2))
+            at = self._decoding.to(q.device)
+            queries = q[0].transpose(0, 1).index_select(0, at).unsqueeze(2)
+            out.index_copy_(0, at, attend(queries, k, v, layer, self._step).squeeze(2))
         return out.transpose(0, 1)[None]
 
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from hf_posenc.schemes.rope import Rope
 from hf_posenc.schemes.self_extend import ALL, Distances, RetrievalHeads, SelfExtend
@@ -64,7 +65,7 @@ class Auto(SelfExtend):
             "far_temperature": FAR_TEMPERATURE * (neighbors > 1),
             "far_penalty": FAR_PENALTY * (neighbors > 1),
         }
-        chosen = usual | self.given_options | {"retrieval_heads": heads}
+        chosen: dict[str, Any] = usual | self.given_options | {"retrieval_heads": heads}
         if heads == ALL:
             chosen["local_window"] = None
         return SelfExtend(**chosen).with_note("chosen by auto").with_defaults(rope)

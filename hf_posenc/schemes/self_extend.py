@@ -110,7 +110,8 @@ class SelfExtend(NearFar):
     def with_all_heads(self, rope: Rope) -> "SelfExtend":
         """Return the resolved scheme in which every head sees far keys."""
         named = ALL if self.retrieval_heads == ALL else None
-        options = self.given_options | {"retrieval_heads": named, "local_window": None}
+        options: dict[str, Any] = self.given_options
+        options |= {"retrieval_heads": named, "local_window": None}
         return SelfExtend(**options).with_defaults(rope)
 
     def with_defaults(self, rope: Rope) -> "SelfExtend":

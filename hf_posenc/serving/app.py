@@ -25,7 +25,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MALFORMED = (AttributeError, LookupError, TemplateError, TypeError)
 
 
-class _Strict(BaseHandler):  # type: ignore[misc]
+class _Strict(BaseHandler):
     """Refuses what the stock handlers would ignore, or answer with a server error."""
 
     required: str
@@ -70,15 +70,15 @@ class _Strict(BaseHandler):  # type: ignore[misc]
         return super().render_messages(engine, messages, body)
 
 
-class _Completions(_Strict, CompletionHandler):  # type: ignore[misc]
+class _Completions(_Strict, CompletionHandler):
     required = "prompt"
 
 
-class _Chat(_Strict, ChatCompletionHandler):  # type: ignore[misc]
+class _Chat(_Strict, ChatCompletionHandler):
     required = "messages"
 
 
-class _Responses(_Strict, ResponseHandler):  # type: ignore[misc]
+class _Responses(_Strict, ResponseHandler):
     required = "input"
 
     def _normalize_input(self, body: dict[str, Any]) -> Any:

@@ -19,7 +19,7 @@ from hf_posenc.serving.options import Options
 _GREEDY_BELOW = 1e-5
 
 
-class Penalties(LogitsProcessor):  # type: ignore[misc]
+class Penalties(LogitsProcessor):
     """The logit bias of the OpenAI API, and its penalties on tokens of the answer so far."""
 
     def __init__(self, options: Options, prompt_length: int, device: torch.device) -> None:
@@ -80,7 +80,7 @@ class Sampling:
         return logits.softmax(-1) / torch.empty_like(logits).exponential_(generator=self._generator)
 
 
-class BatchSampler(ContinuousBatchingLogitsProcessor):  # type: ignore[misc]
+class BatchSampler(ContinuousBatchingLogitsProcessor):
     """Applies the ``Sampling`` in ``requests`` to each request's row of a greedy batch."""
 
     def __init__(self) -> None:

@@ -84,7 +84,7 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
         )
     chosen = candidate(share, distances)
     far, without = loss_under(chosen), loss_under(candidate(0, distances))
-    count = len(ranking) if share == 1 else len(_best(ranking, share))
+    count = _count(ranking, share)
     figures = (
         f"the loss of an answer is {far:.1f} at {scheme.target_length} tokens, {in_window:.1f} "
         f"inside the window, and {without:.1f} with no far keys"
@@ -97,10 +97,13 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
     return chosen, None
 
 
+def _count(ranking: list[Head], share: float) -> int:
+    """Return how many heads make a share of a ranking: at least one, unless the share is 0."""
+    return max(round(share * len(ranking)), int(share > 0))
+
+
 def _best(ranking: list[Head], share: float) -> RetrievalHeads:
-    """Return the first heads of a ranking: at least one, unless the share is 0."""
-    count = max(round(share * len(ranking)), share > 0)
-    return ALL if share == 1 else tuple(ranking[:count])
+    return ALL if share == 1 else tuple(ranking[: _count(ranking, share)])
 
 
 def share_with_margin(loss_of: Callable[[float], float], factor: float) -> float:
