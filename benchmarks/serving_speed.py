@@ -1,4 +1,4 @@
-"""`hf-posenc serve` through the openai client: a passkey at 8k, and eight clients at once.
+"""`hf-posenc serve` through the openai client, with eight clients at once.
 
     python benchmarks/serving_speed.py
 
@@ -20,10 +20,9 @@ import torch
 
 import hf_posenc
 from hf_posenc.data import text
-from hf_posenc.evaluation.tasks.retrieval import Passkey
 from hf_posenc.saving.folders import load_tokenizer
 
-CLIENTS, PROMPT_TOKENS, KEY = 8, 2080, "73916"
+CLIENTS, PROMPT_TOKENS = 8, 2080
 
 
 def main() -> None:
@@ -57,16 +56,9 @@ def main() -> None:
 
 
 def measure(client: openai.OpenAI, passages: list[str], tokens: int) -> list[str]:
-    def complete(prompt: str, tokens: int = tokens):
+    def complete(prompt: str):
         return client.completions.create(model="", prompt=prompt, max_tokens=tokens, temperature=0)
 
-    noise = f"{Passkey.usual_noise} "
-    reply = complete(
-        f"{noise * 80}The pass key is {KEY}. Remember it. {KEY} is the pass key. {noise * 255}"
-        "What is the pass key? The pass key is the number",
-        8,
-    )
-    print(f"{reply.usage.prompt_tokens} tokens, key {KEY}: {reply.choices[0].text!r}", flush=True)
     rates = {}
     for name, workers in (("Alone", 1), ("Together", CLIENTS)):
         start = time.perf_counter()

@@ -237,6 +237,14 @@ def test_a_client_that_hangs_up_frees_its_pages(stream):
         assert 0 < len(steps) < 450
 
 
+def test_the_tokenizer_does_not_warn_of_a_prompt_past_the_old_window(monkeypatch):
+    warned = []
+    monkeypatch.setattr("transformers.tokenization_utils_base.logger.warning", warned.append)
+    with served(tiny.extended("sparse"), tiny.tokenizer(model_max_length=8)) as client:
+        assert complete(client, new=1).usage.prompt_tokens > 8
+    assert not warned
+
+
 def test_a_small_cache_lowers_the_limit_and_says_so():
     model = tiny.extended("auto", max_position_embeddings=256)
     with (

@@ -94,6 +94,8 @@ def server_of(
 
     scheme = describe(model)
     runner = start_runner(model, scheme.target_length if scheme else window_of(model), cache_tokens)
+    # Past this length, the tokenizer logs that a prompt will cause indexing errors.
+    tokenizer.model_max_length = max(tokenizer.model_max_length, runner.max_length)
 
     async def stop_if_failed() -> None:
         server.should_exit |= runner.error is not None
