@@ -122,6 +122,23 @@ def test_an_export_that_fails_its_check_leaves_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_check_tells_amplified_noise_from_a_wrong_config(seed, tmp_path, monkeypatch):
+    torch.manual_seed(seed)
+    model = patch(tiny.model(), "linear", factor=4)
+    model.model.norm.weight.data *= 1e4
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, lora).eval()
+    assert export(model, tmp_path / "right", tokenizer=TOKENIZER)["logit_error"] > 1e-3
+    wanted = model(IDS).logits
+    assert gap(stock(tmp_path / "right"), wanted) < 1e-4 * wanted.abs().max()
+    monkeypatch.setattr(
+        runtimes, "add_older_layout", lambda c: c["rope_parameters"].update(factor=4.01)
+    )
+    with pytest.raises(ValueError, match="changes the logits"):
+        exported(model, tmp_path / "wrong")
+
+
 def files(folder):
     return {
         f.relative_to(folder).as_posix(): f.read_bytes() for f in folder.rglob("*") if f.is_file()

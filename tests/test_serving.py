@@ -241,7 +241,7 @@ def test_the_tokenizer_does_not_warn_of_a_prompt_past_the_old_window(monkeypatch
     warned = []
     monkeypatch.setattr("transformers.tokenization_utils_base.logger.warning", warned.append)
     with served(tiny.extended("sparse"), tiny.tokenizer(model_max_length=8)) as client:
-        assert complete(client, new=1).usage.prompt_tokens > 8
+        assert client.completions.create(model="", prompt=PROMPT).usage.prompt_tokens > 8
     assert not warned
 
 

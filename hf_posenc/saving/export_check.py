@@ -1,5 +1,6 @@
 """Compare an export with the model that it came from, in fp32 and with no second copy of either."""
 
+import contextlib
 import copy
 import functools
 import re
@@ -23,6 +24,7 @@ from hf_posenc.saving.shards import StoredTensor, stored_tensors
 
 TOLERANCE = 1e-3
 _PROBE_TOKENS = 48
+_NOISE, _NOISE_DRAWS = 32 * torch.finfo(torch.float32).eps, 3
 _PEFT_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)")
 
 
@@ -65,7 +67,8 @@ def compare(
         The largest difference in a logit, and the largest that rounding adds.
 
     Raises:
-        InputError: If the first is above ``TOLERANCE``.
+        InputError: If the first is above ``TOLERANCE`` at a token, and the noise of fp32
+            arithmetic there does not explain it.
     """
     base, length = base_model(view), find_decoder(view).config.max_position_embeddings
     with settings.quiet():
@@ -76,13 +79,36 @@ def compare(
     stored = stored_tensors(folder.glob("*.safetensors"))
     from_files = exact = _probe(_filled(stock, weights, stored), length)
     if rounded:
-        exact = _probe(_filled(_skeleton(type(base), config), weights, {}), length)
-    if not (error := float((exact - ours).abs().max())) <= TOLERANCE:
+        stock = _filled(_skeleton(type(base), config), weights, {})
+        exact = _probe(stock, length)
+    errors = (exact - ours).abs().amax(-1)
+    error = float(errors.max())
+    if not (error <= TOLERANCE or (errors <= _noise(stock, exact, length).clamp(TOLERANCE)).all()):
         step = "Stock loading" + " of the merged weights" * (view is not base)
         raise InputError(f"{step} changes the logits by {error:.2g}, so nothing was exported")
     if not from_files.isfinite().all():
         raise InputError("The merged weights overflow their dtype, so nothing was exported")
     return error, float((from_files - exact).abs().max())
+
+
+def _noise(model: Any, logits: Tensor, length: int) -> Tensor:
+    """Return how far each token's logits move when all linear layers err in their last bits.
+
+    Merging changes the order of sums. Trained models amplify that a hundredfold at a few tokens.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            return output
+        return output * (1 + _NOISE * torch.randn(output.shape, generator=generator))
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(module.register_forward_hook(jitter))
+        moved = [(_probe(model, length) - logits).abs().amax(-1) for _ in range(_NOISE_DRAWS)]
+    return torch.stack(moved).amax(0)
 
 
 def _skeleton(model_class: Any, config: Any) -> Any:
