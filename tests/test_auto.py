@@ -65,6 +65,26 @@ def test_far_keys_are_folded_to_where_the_model_recalls_or_else_patch_warns():
         assert describe(patch(model, factor=10, neighbors=160)).neighbors == 160
 
 
+@pytest.mark.parametrize(
+    ("factor", "cost", "farthest", "penalty"),
+    [(4, 1.4, 3 / 4, 0), (10, 1.4, 3 / 4, 0.1), (4, 1.6, 1 / 2, 0.2)],
+)
+def test_the_wide_range_is_taken_where_it_costs_little(
+    factor, cost, farthest, penalty, monkeypatch
+):
+    def span(scheme):
+        far = scheme.neighbors + (scheme.max_length - scheme.neighbors) / scheme.group_size
+        return scheme.neighbors / induction.WINDOW, round(8 * far / induction.WINDOW) / 8
+
+    def loss(_, scheme):
+        return 50 if scheme.retrieval_heads == () else 1 + cost * (span(scheme) != (1 / 4, 1 / 2))
+
+    monkeypatch.setattr(recall.RecallProbe, "loss", loss)
+    monkeypatch.setattr(recall.RecallProbe, "ranking", lambda probe, _: probe.heads)
+    scheme = describe(patch(induction.model(), factor=factor))
+    assert (span(scheme), scheme.far_penalty) == ((1 / 4, farthest), penalty)
+
+
 def test_the_probe_runs_through_peft_and_under_an_earlier_scheme():
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.5)
     model = peft.get_peft_model(patch(induction.model(), "nope", factor=2), lora).train()

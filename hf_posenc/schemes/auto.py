@@ -10,7 +10,7 @@ from hf_posenc.schemes.self_extend import ALL, Distances, RetrievalHeads, SelfEx
 
 LARGEST_MEASURED_FACTOR = 32
 FAR_TEMPERATURE, FAR_PENALTY = 2.0, 0.2
-USUAL_DISTANCES = 1 / 4, 1 / 2
+USUAL_DISTANCES, WIDE_DISTANCES = (1 / 4, 1 / 2), (1 / 4, 3 / 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +57,17 @@ class Auto(SelfExtend):
         neighbors = self.neighbors or max(round(nearest * window), min(2, window - 1))
         room = (0.75 if self.neighbors else farthest) * window - neighbors
         local = self.local_window or window * 3 // 4
+        penalty = FAR_PENALTY
+        if distances == WIDE_DISTANCES:
+            # Keys that stand farther off draw less attention, so they need less of a penalty.
+            penalty = FAR_PENALTY / 2 if self.scaling_factor > 4 else 0
         usual = {
             "neighbors": neighbors,
             "group_size": math.ceil((self.target_length - neighbors) / room) if room >= 1 else None,
             "local_window": local,
             "sink_tokens": max(min(window // 32, window - local), 0),
             "far_temperature": FAR_TEMPERATURE * (neighbors > 1),
-            "far_penalty": FAR_PENALTY * (neighbors > 1),
+            "far_penalty": penalty * (neighbors > 1),
         }
         chosen: dict[str, Any] = usual | self.given_options | {"retrieval_heads": heads}
         if heads == ALL:

@@ -11,7 +11,7 @@ from hf_posenc.patching.retrieval.recall import LONGEST_PROBE, Head, RecallProbe
 from hf_posenc.patching.rotary_info import find_decoder
 from hf_posenc.patching.trials import trying
 from hf_posenc.patching.weightless import has_no_weights
-from hf_posenc.schemes.auto import USUAL_DISTANCES
+from hf_posenc.schemes.auto import USUAL_DISTANCES, WIDE_DISTANCES
 from hf_posenc.schemes.rope import Rope
 from hf_posenc.schemes.self_extend import ALL, Distances, RetrievalHeads, SelfExtend
 
@@ -21,6 +21,12 @@ SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
 """The shares of the key/value heads that are tried."""
 TOLERANCE = 0.4
 """Losses of an answer, in nats, that differ by no more than this count as equal."""
+WIDE_TOLERANCE = 1.5
+"""By so many nats the loss under ``WIDE_DISTANCES`` may pass the best, and those are still taken.
+
+Look-alikes are told apart best in a narrow range. But a lone fact in a long filler, which the
+probe's short text cannot show, is found far more often in a wide one.
+"""
 POOR_RECALL = 3.0
 """By so many nats the loss of an answer may pass that inside the window, without a warning."""
 _USUAL_SHARE, _LEAST_COPY_ACCURACY = 0.2, 0.5
@@ -82,7 +88,9 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
         share = share_with_margin(
             lambda share: loss_under(candidate(share, distances)), scheme.scaling_factor
         )
-    chosen = candidate(share, distances)
+    chosen, wide = candidate(share, distances), candidate(share, WIDE_DISTANCES)
+    if copies and scheme.neighbors is None:
+        chosen = wide if loss_under(wide) <= loss_under(chosen) + WIDE_TOLERANCE else chosen
     far, without = loss_under(chosen), loss_under(candidate(0, distances))
     count = _count(ranking, share)
     figures = (
