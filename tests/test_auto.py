@@ -184,7 +184,7 @@ def test_the_real_model_finds_a_key_past_its_window_with_a_few_of_its_heads():
     model = Placement.choose().load(name := "HuggingFaceTB/SmolLM-135M")
     assert len(describe(patch(model, max_length="32k")).retrieval_heads) < 90 / 3
     tokenizer = AutoTokenizer.from_pretrained(name)
-    diary = " ".join(f"On day {day} we sailed on, and the sea was calm." for day in range(1, 150))
+    diary = " ".join(f"On day {day} we sailed on, and the sea was calm." for day in range(1, 170))
     prompt = f"{diary[:900]} The code of the safe is 48213.{diary[900:]}\nThe code of the safe is"
     ids = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device)
     assert ids.shape[1] > 2048 + 300
