@@ -65,24 +65,35 @@ def test_far_keys_are_folded_to_where_the_model_recalls_or_else_patch_warns():
         assert describe(patch(model, factor=10, neighbors=160)).neighbors == 160
 
 
+USUAL, WIDE, NEAR = (1 / 4, 1 / 2), (1 / 4, 3 / 4), (1 / 8, 1 / 4)
+
+
 @pytest.mark.parametrize(
-    ("factor", "cost", "farthest", "penalty"),
-    [(4, 1.4, 3 / 4, 0), (10, 1.4, 3 / 4, 0.1), (4, 1.6, 1 / 2, 0.2)],
+    ("factor", "losses", "taken", "penalty"),
+    [
+        (4, {USUAL: 1, WIDE: 4.9}, WIDE, 0),
+        (10, {USUAL: 1, WIDE: 4.9}, WIDE, 0.1),
+        (4, {USUAL: 5.8, WIDE: 5.5}, WIDE, 0),
+        (4, {USUAL: 5, WIDE: 5.1}, USUAL, 0.2),
+        (4, {USUAL: 5, NEAR: 4.1}, USUAL, 0.2),
+        (4, {USUAL: 5, NEAR: 3.9}, NEAR, 0.2),
+    ],
 )
-def test_the_wide_range_is_taken_where_it_costs_little(
-    factor, cost, farthest, penalty, monkeypatch
+def test_the_range_is_wide_and_keeps_its_neighbors_unless_recall_suffers(
+    factor, losses, taken, penalty, monkeypatch
 ):
     def span(scheme):
         far = scheme.neighbors + (scheme.max_length - scheme.neighbors) / scheme.group_size
         return scheme.neighbors / induction.WINDOW, round(8 * far / induction.WINDOW) / 8
 
     def loss(_, scheme):
-        return 50 if scheme.retrieval_heads == () else 1 + cost * (span(scheme) != (1 / 4, 1 / 2))
+        return 50 if scheme.retrieval_heads == () else losses.get(span(scheme), 9)
 
     monkeypatch.setattr(recall.RecallProbe, "loss", loss)
+    monkeypatch.setattr(recall.RecallProbe, "loss_in_window", lambda _: 3)
     monkeypatch.setattr(recall.RecallProbe, "ranking", lambda probe, _: probe.heads)
     scheme = describe(patch(induction.model(), factor=factor))
-    assert (span(scheme), scheme.far_penalty) == ((1 / 4, farthest), penalty)
+    assert (span(scheme), scheme.far_penalty) == (taken, penalty)
 
 
 def test_the_probe_runs_through_peft_and_under_an_earlier_scheme():

@@ -21,8 +21,10 @@ SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
 """The shares of the key/value heads that are tried."""
 TOLERANCE = 0.4
 """Losses of an answer, in nats, that differ by no more than this count as equal."""
-WIDE_TOLERANCE = 1.5
-"""By so many nats the loss under ``WIDE_DISTANCES`` may pass the best, and those are still taken.
+FEWER_NEIGHBORS_MARGIN = 1.0
+"""By so many nats a range with fewer neighbors than usual must win, as it raises perplexity."""
+WIDE_TOLERANCE = 2.0
+"""By so many nats the loss under ``WIDE_DISTANCES`` may pass that inside the window.
 
 Look-alikes are told apart best in a narrow range. But a lone fact in a long filler, which the
 probe's short text cannot show, is found far more often in a wide one.
@@ -81,16 +83,20 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
         return scheme.with_heads(_best(ranking, share), rope, distances)
 
     loss_under = functools.cache(probe.loss)
-    distances: Distances = USUAL_DISTANCES
-    if copies and scheme.neighbors is None:
-        distances = min(DISTANCES, key=lambda x: loss_under(candidate(share or _USUAL_SHARE, x)))
+
+    def cost(distances: Distances) -> float:
+        margin = FEWER_NEIGHBORS_MARGIN * (distances[0] < USUAL_DISTANCES[0])
+        return loss_under(candidate(share or _USUAL_SHARE, distances)) + margin
+
+    free_range = copies and scheme.neighbors is None
+    distances = min(DISTANCES, key=cost) if free_range else USUAL_DISTANCES
     if share is None:
         share = share_with_margin(
             lambda share: loss_under(candidate(share, distances)), scheme.scaling_factor
         )
     chosen, wide = candidate(share, distances), candidate(share, WIDE_DISTANCES)
-    if copies and scheme.neighbors is None:
-        chosen = wide if loss_under(wide) <= loss_under(chosen) + WIDE_TOLERANCE else chosen
+    if free_range and loss_under(wide) <= max(loss_under(chosen), in_window + WIDE_TOLERANCE):
+        chosen = wide
     far, without = loss_under(chosen), loss_under(candidate(0, distances))
     count = _count(ranking, share)
     figures = (
