@@ -8,7 +8,7 @@ OLDEST_TRANSFORMERS := transformers==5.17.0
 
 demo: .venv/ready
 	rm -rf results/demo
-	$(BIN)/hf-posenc eval HuggingFaceTB/SmolLM-135M --methods none,yarn,auto --tasks passkey \
+	$(BIN)/hf-posenc eval HuggingFaceTB/SmolLM-135M --methods none,auto --tasks passkey \
 		--lengths 8k --depths 0.1,0.3 --trials 1 --out results/demo
 
 test: .venv/ready
