@@ -105,9 +105,10 @@ def _by_head(scores, plain, theta, scaling, p, j, layer, kv_heads, o, softcap):
     far = torch.tensor((p - j >= near) & (j >= sinks))
     n = max(p - near - sinks + 1, near)
     streams = p >= o.get("streaming_start", 0)
-    t = (math.log(near) / math.log(n)) ** (o.get("far_temperature", 0) / (1 if streams else 2))
+    t = (math.log(near) / math.log(n)) ** (o.get("far_temperature", 0) * streams)
     sharp = cap(scores / t).masked_fill(~far, -1e9)
-    mass = t * sharp.logsumexp(-1, keepdim=True) - o.get("far_penalty", 0) * math.log(n / near)
+    penalty = o.get("far_penalty", 0) * streams
+    mass = t * sharp.logsumexp(-1, keepdim=True) - penalty * math.log(n / near)
     retrieval = torch.where(far, sharp.log_softmax(-1) + mass, cap(scores))
     distance = np.where(p - j < local, p - j, sinks + local - 1 - j)
     rotated = (plain[0] * torch.tensor(np.exp(1j * np.outer(distance, theta)))).real.sum(-1)

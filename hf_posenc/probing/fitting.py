@@ -13,7 +13,6 @@ cross-entropy of a fact's value, in nats, when the model is asked for it. It tak
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
@@ -32,10 +31,11 @@ DISTANCES = ((1 / 2, 3 / 4), (1 / 4, 1 / 2), (1 / 8, 5 / 8), (1 / 8, 1 / 4), (1 
 """The ranges that are tried for far keys: their nearest and farthest share of the window."""
 RANKING_DISTANCES = (USUAL_DISTANCES, (1 / 16, 1 / 8))
 """Heads are ranked under both of these, as a model may recall only at short distances."""
-FEWER_NEIGHBORS_MARGIN = 1.0
+FEWER_NEIGHBORS_MARGIN = 2.0
 """A range that starts before 1/4 of the window must win by so many nats.
 
-It leaves fewer near keys at their true distances, which raises perplexity.
+It leaves fewer near keys at their true distances, which raises perplexity. The probe's short text
+also overrates such a range, as few far keys crowd into it.
 """
 USUAL_SHARE = 0.2
 """The share of the key/value heads with which the ranges are compared."""
@@ -120,9 +120,9 @@ def _fit(probe: RecallProbe, scheme: SelfExtend, rope: Rope) -> Fitted:
     in_window = probe.loss_in_window()
     # The text is read with one group size, as it was when the thresholds above were set. Under a
     # size for each band, the same thresholds choose too many heads and too narrow a range.
-    reading = scheme.with_heads(ALL, rope, USUAL_DISTANCES)
-    probe.read(replace(reading, band_group_sizes=None, band_far_distances=None))
-    ranking = probe.ranking(scheme.with_heads(ALL, rope, span) for span in RANKING_DISTANCES)
+    unbanded = functools.partial(scheme.with_heads, ALL, rope, bands=False)
+    probe.read(unbanded(USUAL_DISTANCES))
+    ranking = probe.ranking(map(unbanded, RANKING_DISTANCES))
     loss_under = functools.cache(probe.loss)
 
     def candidate(share: float, distances: Distances) -> SelfExtend:

@@ -1,6 +1,5 @@
 """The default method. ``probing`` holds the probe that fits it to a model."""
 
-import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,6 @@ from hf_posenc.schemes.base import CHOSEN_BY_AUTO
 from hf_posenc.schemes.rope import Rope
 from hf_posenc.schemes.self_extend import (
     ALL,
-    ALL_HEADS_POWER,
     FARTHEST,
     Distances,
     RetrievalHeads,
@@ -18,14 +16,18 @@ from hf_posenc.schemes.self_extend import (
 
 LARGEST_MEASURED_FACTOR = 32
 FAR_TEMPERATURE = 2.0
-SHORT_BANDS = 2
-"""The bands up to 4 times the window, in which far keys start at ``SHORT_BAND_DISTANCE``.
+PLAIN_WINDOWS = 2
+"""Up to so many windows, all heads see far keys, with no temperature and no penalty.
 
-Facts are told apart better when they stand nearer, and in smaller groups. In later bands so many
-keys would stand that near that perplexity would rise.
+Either would take weight from far facts, and give it to the look-alikes among the near keys.
 """
-SHORT_BAND_DISTANCE = 1 / 64
-"""The share of the window at which the nearest far key stands in the short bands."""
+SECOND_BAND_DISTANCE = 1 / 64
+"""The share of the window at which far keys start, for the queries from 2 to 4 windows.
+
+Facts are told apart better when they stand nearer, and in smaller groups. But near far keys raise
+perplexity: in the first band, which has no temperature, and in later bands or a narrow range, where
+too many would stand that near.
+"""
 FAR_PENALTY = 0.2
 """The usual ``far_penalty``. A higher one lowers perplexity, at the cost of recall."""
 USUAL_DISTANCES = (1 / 4, 1 / 2)
@@ -74,32 +76,11 @@ class Auto(SelfExtend):
 
     def with_all_heads(self, rope: Rope) -> SelfExtend:
         scheme = super().with_all_heads(rope).with_note(CHOSEN_BY_AUTO)
-        return self._banded(scheme, rope, FARTHEST * rope.window)
+        return self._with_groups(scheme, rope, FARTHEST * rope.window, bands=True)
 
-    def _banded(self, scheme: SelfExtend, rope: Rope, farthest: float) -> SelfExtend:
-        """Let the group size follow the query's band, unless the user has chosen one.
-
-        ``farthest`` is the distance within which the far keys are folded.
-        """
-        nearest = max([scheme._near, *(scheme.band_far_distances or ())])
-        if self.group_size or self.band_group_sizes or farthest - nearest < 1:
-            return scheme
-        return scheme.with_bands(rope, farthest)
-
-    def _with_short_bands(self, scheme: SelfExtend, rope: Rope) -> SelfExtend:
-        """Set the short bands up for recall, unless the user has placed the far keys."""
-        if self.neighbors or self.group_size or self.band_group_sizes or self.band_far_distances:
-            return scheme
-        distance = max(round(SHORT_BAND_DISTANCE * rope.window), 1)
-        bands = min(len(scheme.band_ends(rope)) + 1, SHORT_BANDS)
-        scheme = replace(scheme, band_far_distances=[distance] * bands)
-        chooses_heads = self.retrieval_heads is None and self.streaming_start is None
-        if chooses_heads and scheme._streams and bands > 1:
-            # A target of two windows gets all heads, so a prompt of that length gets them too.
-            return replace(scheme, streaming_start=2 * rope.window)
-        return scheme
-
-    def with_heads(self, heads: RetrievalHeads, rope: Rope, distances: Distances) -> SelfExtend:
+    def with_heads(
+        self, heads: RetrievalHeads, rope: Rope, distances: Distances, *, bands: bool = True
+    ) -> SelfExtend:
         window = rope.window
         nearest, farthest = distances
         if self.neighbors:
@@ -107,29 +88,48 @@ class Auto(SelfExtend):
             neighbors, farthest = self.neighbors, FARTHEST
         else:
             neighbors = max(round(nearest * window), min(2, window - 1))
-        room = farthest * window - neighbors
-        far_keys = self.target_length - neighbors
         local_window = self.local_window or window * 3 // 4
         spare = max(window - local_window, 0)
+        is_plain = bands and heads == ALL and self.scaling_factor <= PLAIN_WINDOWS
         # The temperature is a power of ln(neighbors), which is 0 for a single neighbor.
-        tempered = neighbors > 1
-        is_short = self.scaling_factor <= 2**SHORT_BANDS
-        temperature = FAR_TEMPERATURE * (ALL_HEADS_POWER if heads == ALL and is_short else 1)
+        tempered = neighbors > 1 and not is_plain
         # Keys that stand farther off draw less attention, so they need less of a penalty.
         penalty = FAR_PENALTY / 2 if distances == WIDE_DISTANCES else FAR_PENALTY
-        defaults = {
+        defaults: dict[str, Any] = {
             "neighbors": neighbors,
-            "group_size": math.ceil(far_keys / room) if room >= 1 else None,
             "local_window": local_window,
             "sink_tokens": min(window // 32, spare),
-            "far_temperature": temperature if tempered else 0,
+            "far_temperature": FAR_TEMPERATURE if tempered else 0,
             "far_penalty": penalty if tempered else 0,
         }
+        if bands and self.scaling_factor > PLAIN_WINDOWS and not self._places_far_keys:
+            if self.retrieval_heads is None:
+                defaults["streaming_start"] = PLAIN_WINDOWS * window
+            if distances == WIDE_DISTANCES:
+                second = max(round(SECOND_BAND_DISTANCE * window), 1)
+                defaults["band_far_distances"] = [neighbors, second]
         options: dict[str, Any] = defaults | self.given_options | {"retrieval_heads": heads}
         if heads == ALL:
             options["local_window"] = options["streaming_start"] = None
         scheme = SelfExtend(**options).with_note(CHOSEN_BY_AUTO).with_defaults(rope)
-        # The probe's other ranges are for models that recall only at those distances.
-        if distances in (USUAL_DISTANCES, WIDE_DISTANCES):
-            scheme = self._with_short_bands(scheme, rope)
-        return self._banded(scheme, rope, farthest * window)
+        return self._with_groups(scheme, rope, farthest * window, bands=bands)
+
+    @property
+    def _places_far_keys(self) -> bool:
+        """Whether the user has given an option that says where far keys stand."""
+        options = self.neighbors, self.group_size, self.band_group_sizes, self.band_far_distances
+        return any(options)
+
+    def _with_groups(
+        self, scheme: SelfExtend, rope: Rope, farthest: float, *, bands: bool
+    ) -> SelfExtend:
+        """Give each band the smallest group that folds its far keys within ``farthest``.
+
+        The sizes that the user has given stay, and a ``group_size`` serves every band.
+        """
+        folding = scheme.folding(rope)
+        if self.group_size or farthest - max([folding.neighbors, *folding.distances]) < 1:
+            return scheme
+        *sizes, last = (folding.smallest_group(band, farthest) for band in range(len(folding.ends)))
+        earlier = self.band_group_sizes or (sizes if bands else None)
+        return replace(scheme, band_group_sizes=earlier, group_size=last)

@@ -1,14 +1,14 @@
 """Self-Extend, and its form in which only the retrieval heads see far keys."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_posenc import checks
 from hf_posenc.errors import InputError
 from hf_posenc.lengths import LONGEST, parse_length
+from hf_posenc.schemes.folding import Band, Folding, between, for_each_band
 from hf_posenc.schemes.regions import NO_END, AttentionRegion, PositionMap, Rotation, Temperature
 from hf_posenc.schemes.remapped import NearFar, far_region, inside_window, near_region
 from hf_posenc.schemes.rope import Rope
@@ -17,12 +17,6 @@ ALL = "all"
 SINK_TOKENS = 4
 FARTHEST = 0.75
 """Far keys stay within this share of the window by default, as recall is worst at its edge."""
-ALL_HEADS_POWER = 0.5
-"""The share of the temperature's power that serves where all heads see far keys.
-
-A temperature silences the heads that spread their attention over many far facts, and those help to
-tell the facts apart.
-"""
 RetrievalHeads = str | float | Sequence[Sequence[int]]
 """``"all"``, a share of the key/value heads, or their ``(layer, head)`` pairs."""
 Distances = tuple[float, float]
@@ -54,28 +48,6 @@ def _is_pair(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2
 
 
-def _for_each_band(value: object, name: str) -> tuple[int, ...] | None:
-    """Check an option that has a number for each band. An empty list is the same as none."""
-    if not isinstance(value, list | tuple):
-        raise InputError(f"{name} must be a list of whole numbers, such as [4, 8]; got {value!r}")
-    entries = tuple(checks.whole(entry, f"each of {name}", at_most=LONGEST) for entry in value)
-    return entries or None
-
-
-class _Band(NamedTuple):
-    """The queries before ``stop`` fold far keys by ``group``, the nearest to ``distance``."""
-
-    stop: int
-    group: int
-    distance: int
-
-
-def _between(regions: list[AttentionRegion], start: int, stop: int) -> list[AttentionRegion]:
-    """Return the parts of the regions that hold the queries from ``start`` up to ``stop``."""
-    parts = (replace(x, start=max(x.start, start), stop=min(x.stop, stop)) for x in regions)
-    return [part for part in parts if part.start < part.stop]
-
-
 @dataclass(frozen=True, kw_only=True)
 class SelfExtend(NearFar):
     """Self-Extend: far keys share positions in groups.
@@ -100,7 +72,7 @@ class SelfExtend(NearFar):
         retrieval_heads: The key/value heads that see far keys: ``"all"``, which is the default,
             a list of ``(layer, head)`` pairs, or a share, for which ``patch`` ranks the heads.
         streaming_start: The position of the first query with streaming heads, by default the
-            window. Before it, every head sees far keys, under half of ``far_temperature``.
+            window. Before it, every head sees far keys, with no temperature and no penalty.
         local_window: How many near keys the streaming heads see, by default half of the window.
         sink_tokens: How many first tokens every head sees, with no temperature. By default 4.
         far_temperature: The power in the far keys' temperature, ``(ln W / ln n) ** power`` for n
@@ -123,8 +95,8 @@ class SelfExtend(NearFar):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_option("group_size", checks.whole, at_most=LONGEST)
-        self.check_option("band_group_sizes", _for_each_band)
-        self.check_option("band_far_distances", _for_each_band)
+        self.check_option("band_group_sizes", for_each_band)
+        self.check_option("band_far_distances", for_each_band)
         self.check_option("retrieval_heads", head_choice)
         self.check_option("local_window", parse_length)
         self.check_option("streaming_start", parse_length)
@@ -154,11 +126,13 @@ class SelfExtend(NearFar):
         """The fields that have a value."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def with_heads(self, heads: RetrievalHeads, rope: Rope, distances: Distances) -> "SelfExtend":
+    def with_heads(
+        self, heads: RetrievalHeads, rope: Rope, distances: Distances, *, bands: bool = True
+    ) -> "SelfExtend":
         """Return the resolved scheme with these retrieval heads, as the probe tries or chose them.
 
-        Only ``Auto`` uses ``distances``, to set ``neighbors`` and ``group_size``. Plain Self-Extend
-        has its values for those by now.
+        Only ``Auto`` uses ``distances``, to place the far keys, and ``bands``, without which it
+        gives all queries the same settings. Plain Self-Extend has its values by now.
         """
         return self.with_all_heads(rope) if heads == ALL else replace(self, retrieval_heads=heads)
 
@@ -173,9 +147,10 @@ class SelfExtend(NearFar):
         scheme = super().with_defaults(rope)
         assert isinstance(scheme, SelfExtend)
         near = scheme._near
-        self._check_band_lists(rope)
+        for distance in self.band_far_distances or ():
+            inside_window(distance, "band_far_distances", rope)
         scheme = replace(scheme, group_size=scheme._group_size_for(rope))
-        scheme._check_band_groups(rope)
+        scheme._bands(rope)  # This refuses group sizes that do not fit.
         for option in ("local_window", "streaming_start"):
             if getattr(self, option) and not self._streams:
                 raise InputError(f"{option} is for streaming heads. Give retrieval_heads too.")
@@ -194,77 +169,28 @@ class SelfExtend(NearFar):
             raise InputError(f"sink_tokens={sinks} is more than the {spare} left in the window")
         return replace(scheme, local_window=local if self._streams else None, sink_tokens=sinks)
 
+    def folding(self, rope: Rope) -> Folding:
+        """Return the bands of a scheme whose ``neighbors`` are set."""
+        return Folding(rope.window, self.target_length, self._near, self.band_far_distances or ())
+
+    def _bands(self, rope: Rope) -> list[Band]:
+        return self.folding(rope).bands(self.band_group_sizes or (), self.group_size or 1)
+
     def _group_size_for(self, rope: Rope) -> int:
         """Return ``group_size`` or its default, if it folds all far keys into the window."""
-        near, nearest = self._near, self._far_distance(band=len(self.band_ends(rope)))
-        far_keys = self.target_length - near
-        room = rope.window - nearest
-        usual_room = FARTHEST * rope.window - nearest
-        if usual_room <= 0:
-            usual_room = room / 2
-        group = self.group_size or math.ceil(far_keys / usual_room)
-        if far_keys > room * group:
+        folding = self.folding(rope)
+        nearest, farthest = folding.distance(-1), FARTHEST * rope.window
+        if farthest <= nearest:
+            farthest = (nearest + rope.window) / 2
+        group = self.group_size or folding.smallest_group(-1, farthest)
+        least = folding.smallest_group(-1, rope.window)
+        if group < least:
             raise InputError(
-                f"group_size={group} with neighbors={near} reaches "
-                f"{room * group + near} tokens, short of max_length={self.target_length}. "
-                f"Use a group_size of at least {math.ceil(far_keys / room)}."
+                f"group_size={group} with neighbors={self._near} reaches "
+                f"{(rope.window - nearest) * group + self._near} tokens, short of "
+                f"max_length={self.target_length}. Use a group_size of at least {least}."
             )
         return group
-
-    def band_ends(self, rope: Rope) -> list[int]:
-        """Return the lengths at which the bands before the last one end: 2, 4, 8 ... windows."""
-        ends = (rope.window * 2**k for k in range(1, LONGEST.bit_length()))
-        return [end for end in ends if end < self.target_length]
-
-    def with_bands(self, rope: Rope, farthest: float) -> "SelfExtend":
-        """Give each band the smallest group that folds its far keys within ``farthest``."""
-        sizes = [
-            math.ceil((end - self._near) / (farthest - self._far_distance(band)))
-            for band, end in enumerate([*self.band_ends(rope), self.target_length])
-        ]
-        return replace(self, band_group_sizes=sizes[:-1], group_size=sizes[-1])
-
-    def _far_distance(self, band: int) -> int:
-        """Return the distance at which the nearest far key stands, for the queries of a band."""
-        distances = self.band_far_distances or ()
-        return distances[band] if band < len(distances) else self._near
-
-    def _bands(self, rope: Rope) -> list[_Band]:
-        """Return the bands that have settings of their own, and then one for all later queries."""
-        sizes, last_group = self.band_group_sizes or (), self.group_size or 1
-        listed = max(len(sizes), len(self.band_far_distances or ()))
-        stops = [*self.band_ends(rope)[:listed], NO_END]
-        return [
-            _Band(stop, sizes[band] if band < len(sizes) else last_group, self._far_distance(band))
-            for band, stop in enumerate(stops)
-        ]
-
-    def _check_band_lists(self, rope: Rope) -> None:
-        """Refuse more entries than there are bands, or a far key that starts outside the window."""
-        sizes, distances = self.band_group_sizes or (), self.band_far_distances or ()
-        before_last = len(self.band_ends(rope))
-        if len(sizes) > before_last:
-            raise InputError(
-                f"band_group_sizes has {len(sizes)} sizes, and max_length={self.target_length} has "
-                f"{before_last} bands before its last, which takes group_size."
-            )
-        if len(distances) > before_last + 1:
-            raise InputError(
-                f"band_far_distances has {len(distances)} distances, and "
-                f"max_length={self.target_length} has only {before_last + 1} bands."
-            )
-        for distance in distances:
-            inside_window(distance, "band_far_distances", rope)
-
-    def _check_band_groups(self, rope: Rope) -> None:
-        """Refuse a band whose groups leave far keys outside the window."""
-        for band in self._bands(rope)[:-1]:
-            least = math.ceil((band.stop - self._near) / (rope.window - band.distance))
-            if band.group < least:
-                raise InputError(
-                    f"In band_group_sizes, the band up to {band.stop} tokens needs a group size of "
-                    f"at least {least}; got {band.group}"
-                )
 
     def check_layers(self, kv_heads: Mapping[int, int]) -> None:
         if not isinstance(self.retrieval_heads, tuple):
@@ -282,18 +208,19 @@ class SelfExtend(NearFar):
         streaming = tuple(head for head in range(kv_heads) if head not in retrieval)
         near, local = self._near, self.local_window or self._near
         streaming_start = self.streaming_start or rope.window
-        power = self.far_temperature or 0
 
-        # Up to `streaming_start`, all heads attend alike.
-        shared = [near_region(rope, near), *self._far_regions(rope, power * ALL_HEADS_POWER)]
-        regions = [AttentionRegion(stop=rope.window), *_between(shared, 0, streaming_start)]
+        regions = [AttentionRegion(stop=rope.window)]
+        if self.streaming_start:
+            plain = [near_region(rope, near), *self._far_regions(rope, tempered=False)]
+            regions += between(plain, rope.window, streaming_start)
 
         if near == local:
             later = [near_region(rope, near)]
         else:
             later = [near_region(rope, near, retrieval), near_region(rope, local, streaming)]
         far_heads = retrieval if self._streams else None
-        later += [replace(far, heads=far_heads) for far in self._far_regions(rope, power)]
+        far = self._far_regions(rope, tempered=self._tempered)
+        later += [replace(region, heads=far_heads) for region in far]
         if self.sink_tokens:
             # A streaming head's query stands where it would if its local window followed the sinks.
             after_sinks = PositionMap(scale=0, offset=self.sink_tokens + local - 1)
@@ -304,7 +231,7 @@ class SelfExtend(NearFar):
                     heads=streaming,
                 )
             )
-        regions += _between(later, streaming_start, NO_END)
+        regions += between(later, streaming_start, NO_END)
         # A layer may have heads of one kind only.
         return [region for region in regions if region.heads != ()]
 
@@ -316,23 +243,19 @@ class SelfExtend(NearFar):
             return tuple(range(kv_heads))
         return tuple(head for own_layer, head in chosen if own_layer == layer)
 
-    def _far_regions(self, rope: Rope, power: float) -> list[AttentionRegion]:
-        """Return the regions of the far keys in all bands, under a temperature of this power."""
-        regions, start = [], rope.window
+    def _far_regions(self, rope: Rope, *, tempered: bool) -> list[AttentionRegion]:
+        """Return the regions of the far keys in all bands. The sinks get no temperature."""
+        near, sinks, regions = self._near, self.sink_tokens or 0, []
+        power, penalty = self.far_temperature or 0, self.far_penalty or 0
         for band in self._bands(rope):
-            regions += _between(self._in_band(rope, band, power), start, band.stop)
-            start = band.stop
+            query = PositionMap(group=band.group, offset=band.distance - near / band.group)
+            far = far_region(rope, near, query, PositionMap(group=band.group))
+            parts = [far]
+            if tempered:
+                temperature = Temperature(keys=near, power=power, penalty=penalty)
+                after_sinks = PositionMap(scale=0, offset=sinks)
+                parts = [replace(far, first_key=after_sinks, temperature=temperature)]
+            if tempered and sinks:
+                parts.append(replace(far, last_key=PositionMap(offset=-near, limit=sinks - 1)))
+            regions += between(parts, band.start, band.stop)
         return regions
-
-    def _in_band(self, rope: Rope, band: _Band, power: float) -> list[AttentionRegion]:
-        """Return the regions of the far keys in one band. The sinks get no temperature."""
-        near, sinks, group = self._near, self.sink_tokens or 0, band.group
-        query = PositionMap(group=group, offset=band.distance - near / group)
-        far = far_region(rope, near, query, PositionMap(group=group))
-        if not self._tempered:
-            return [far]
-        temperature = Temperature(keys=near, power=power, penalty=self.far_penalty or 0)
-        rest = replace(far, first_key=PositionMap(scale=0, offset=sinks), temperature=temperature)
-        if not sinks:
-            return [rest]
-        return [rest, replace(far, last_key=PositionMap(offset=-near, limit=sinks - 1))]

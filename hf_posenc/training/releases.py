@@ -3,10 +3,8 @@
 from typing import Any
 
 from hf_posenc.runs.folder import RunFolder
-from hf_posenc.schemes.base import Scheme
 from hf_posenc.training.plan import TrainingPlan
 
-_BANDS = {"band_group_sizes", "band_far_distances"}
 _ASKED_FOR = {"method", "max_length"}
 _BEFORE_THE_PROBE = "no weights are loaded"
 """Release 0.1 pinned a stand-in for a scheme that awaits the probe, and said so in its origin."""
@@ -36,7 +34,7 @@ def carry_over(plan: TrainingPlan, settings: dict[str, Any], folder: RunFolder) 
         is_found_window = plan.recipe.scheme.original_length is None
         if not changed:
             settings = settings | {"scheme": earlier}
-        elif _is_for_bands(changed, earlier, plan.recipe.scheme):
+        elif changed == {"band_group_sizes"} and "band_group_sizes" not in earlier:
             causes["scheme"] = "auto's group size now follows the position of the query"
         elif is_found_window and "original_length" in changed and not changed & _ASKED_FOR:
             causes["scheme"] = (
@@ -45,15 +43,6 @@ def carry_over(plan: TrainingPlan, settings: dict[str, Any], folder: RunFolder) 
             )
     finished = any("finished" in entry for entry in folder.entries())
     return folder.carry_over(settings, causes, finished=finished)
-
-
-def _is_for_bands(changed: set[str], earlier: dict[str, Any], asked: Scheme) -> bool:
-    """Return whether a scheme from before ``auto`` had bands differs only by what they bring."""
-    if _BANDS & earlier.keys() or not _BANDS & changed:
-        return False
-    # The last band's group size follows from its distances, unless the user has chosen it.
-    follows = set() if getattr(asked, "group_size", None) else {"group_size"}
-    return changed <= _BANDS | follows
 
 
 def _changed_options(earlier: dict[str, Any], now: dict[str, Any]) -> set[str]:

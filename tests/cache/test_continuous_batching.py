@@ -48,7 +48,9 @@ def check(model, prompts=PROMPTS, new=NEW_TOKENS, copies=1, persistent=False, **
 
 
 @newest
-@pytest.mark.parametrize("method", ["banded", "sparse", "rerope", "dca", "dynamic-ntk", "alibi"])
+@pytest.mark.parametrize(
+    "method", ["auto", "banded", "sparse", "rerope", "dca", "dynamic-ntk", "alibi"]
+)
 def test_each_kind_of_method(method):
     check(tiny.extended(method))
 

@@ -55,7 +55,9 @@ def test_generate_keeps_far_keys_once_for_retrieval_heads_alone_and_prefills_in_
 def test_it_gives_the_logits_of_no_cache_whatever_is_done_to_it(seed):
     rng = random.Random(seed)
     family = rng.choice(["llama", "gpt_neox", "smollm3", "gemma3_text", "cohere"])
-    model = extended(rng.choice(["sparse", "banded", "auto", "dca", "dynamic-yarn"]), family)
+    model = extended(
+        rng.choice(["sparse", "sparse", "banded", "auto", "dca", "dynamic-yarn"]), family
+    )
     mask, at = rng.choice([(MASK, rng.randint(43, 60)), (NO_PADDING, rng.randint(5, 40))])
     cache, rows = generated(model, at, 1, attention_mask=mask[:, :at])[CACHE], torch.arange(3)
     expected = logits(model, IDS, attention_mask=mask, use_cache=False)
@@ -244,10 +246,11 @@ def test_the_kernel_decodes_a_padded_batch_once_for_each_layer(method, family, k
 
 
 @pytest.mark.slow
-def test_a_static_cache_decodes_as_one_graph_across_the_window_and_a_band(kernel_on_cpu):
+@pytest.mark.parametrize("start", [None, 64])
+def test_a_static_cache_decodes_as_one_graph_across_the_window_and_a_band(start, kernel_on_cpu):
     torch._dynamo.reset()
     model, graphs = tiny.model(num_hidden_layers=1), []
-    hf_posenc.patch(model, factor=4, retrieval_heads=[(0, 1)], streaming_start=64)
+    hf_posenc.patch(model, factor=4, retrieval_heads=[(0, 1)], streaming_start=start)
     backend = torch._dynamo.lookup_backend("aot_eager")
     config = CompileConfig(
         fullgraph=True, mode=None, backend=lambda *x: graphs.append(x) or backend(*x)

@@ -13,9 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_posenc
 from hf_posenc import describe, patch
+from hf_posenc.patching.api import rotary_info_of
 from hf_posenc.probing import fitting, recall
 from hf_posenc.probing.haystack import PROSE_TOKENS, VALUE_TOKENS, build_haystack
 from hf_posenc.runs.devices import Placement
+from hf_posenc.schemes.auto import Auto
 
 IDS = tiny.tokens(128)
 WINDOW = induction.WINDOW
@@ -25,6 +27,16 @@ def passes_of(model):
     lengths = []
     model.lm_head.register_forward_hook(lambda *_: lengths.append(None))
     return lengths
+
+
+def with_heads(heads, distances, *, bands=True, **options):
+    """Return what auto makes of a probe's choice, for a window of 2048."""
+    rope = rotary_info_of(tiny.model(max_position_embeddings=2048)).rope
+    return Auto(**options).resolve(rope).with_heads(heads, rope, distances, bands=bands)
+
+
+def groups_of(scheme):
+    return *(scheme.band_group_sizes or ()), scheme.group_size
 
 
 def recalls(model, length):
@@ -76,23 +88,27 @@ USUAL, WIDE, NEAR = (1 / 4, 1 / 2), (1 / 4, 3 / 4), (1 / 8, 1 / 4)
         (10, {USUAL: 1, WIDE: 4.9}, WIDE, 0.1),
         (4, {USUAL: 5.8, WIDE: 5.5}, WIDE, 0.1),
         (4, {USUAL: 5, WIDE: 5.1}, USUAL, 0.2),
-        (4, {USUAL: 5, NEAR: 4.1}, USUAL, 0.2),
-        (4, {USUAL: 5, NEAR: 3.9}, NEAR, 0.2),
+        (4, {USUAL: 5, NEAR: 3.1}, USUAL, 0.2),
+        (4, {USUAL: 5, NEAR: 2.9}, NEAR, 0.2),
     ],
 )
 def test_the_range_is_wide_and_keeps_its_neighbors_unless_recall_suffers(
     factor, losses, taken, penalty, monkeypatch
 ):
     def span(scheme):
-        is_short = factor <= 4 and scheme.band_far_distances
-        nearest = scheme.band_far_distances[-1] if is_short else scheme.neighbors
-        far = nearest + (scheme.max_length - scheme.neighbors) / scheme.group_size
-        # Whole groups fall short of a range's end, so this rounds up to the next one.
-        end = min(end for end in (1 / 8, 1 / 4, 1 / 2, 3 / 4) if far <= end * WINDOW)
-        return scheme.neighbors / WINDOW, end
+        in_last_band = factor == 4 and scheme.band_far_distances
+        nearest = scheme.band_far_distances[-1] if in_last_band else scheme.neighbors
+        far_keys, group = scheme.max_length - scheme.neighbors, scheme.group_size
+        # A range's group is the smallest that folds the far keys within the range's end.
+        ends = [
+            end
+            for end in (1 / 8, 1 / 4, 1 / 2, 5 / 8, 3 / 4)
+            if far_keys / group <= end * WINDOW - nearest < far_keys / (group - 1)
+        ]
+        return scheme.neighbors / WINDOW, max(ends)
 
     def loss(_, scheme):
-        return 50 if scheme.retrieval_heads == () else losses.get(span(scheme), 9)
+        return 50 if scheme.retrieval_heads == () else losses.get(span(scheme), 19)
 
     monkeypatch.setattr(recall.RecallProbe, "loss", loss)
     monkeypatch.setattr(recall.RecallProbe, "loss_in_window", lambda _: 3)
@@ -163,46 +179,49 @@ def test_a_long_target_costs_a_shorter_prompt_nothing(heads):
 @pytest.mark.parametrize(
     ("options", "distances", "groups"),
     [
-        # With a window of 2048, far keys fold from 32 or 512 up to 1024.
-        ({"factor": 2}, (32,), (4,)),
-        ({"factor": 3}, (32, 32), (4, 6)),
-        ({"factor": 16}, (32, 32), (4, 8, 31, 63)),
-        ({"factor": 4, "band_far_distances": [256]}, (256,), (5, 15)),
+        # With a window of 2048, far keys fold from 512, or in the second band from 32, up to 1536.
+        ({"factor": 2}, None, (4,)),
+        ({"factor": 3}, (512, 32), (4, 4)),
+        ({"factor": 16}, (512, 32), (4, 6, 16, 32)),
+        ({"factor": 4, "band_far_distances": [256]}, (256,), (3, 8)),
         # Far keys that the user has placed stay where they are.
         ({"factor": 4, "group_size": 20}, None, (20,)),
-        ({"factor": 4, "band_group_sizes": [9]}, None, (9, 15)),
+        ({"factor": 4, "band_group_sizes": [9]}, None, (9, 8)),
         ({"factor": 4, "neighbors": 1024}, None, (6, 14)),
     ],
 )
-def test_far_keys_start_near_the_query_up_to_four_windows(options, distances, groups):
-    model = tiny.model(max_position_embeddings=2048)
-    scheme = describe(patch(model, retrieval_heads=[(1, 0)], **options))
-    assert scheme.band_far_distances == distances
-    assert (*(scheme.band_group_sizes or ()), scheme.group_size) == groups
+def test_in_the_wide_range_far_keys_start_near_the_query_in_the_second_band(
+    options, distances, groups
+):
+    assert with_heads([(1, 0)], WIDE, **options).band_far_distances == distances
+    assert groups_of(with_heads([(1, 0)], WIDE, **options)) == groups
 
 
-@pytest.mark.parametrize(("factor", "power"), [(2, 1), (4, 1), (8, 2)])
-def test_all_heads_get_a_milder_temperature_at_a_short_target(factor, power, monkeypatch):
-    def loss(_, scheme):
-        return 3 if scheme.retrieval_heads == "all" else 50
-
-    monkeypatch.setattr(recall.RecallProbe, "loss", loss)
-    monkeypatch.setattr(recall.RecallProbe, "loss_in_window", lambda _: 3)
-    monkeypatch.setattr(recall.RecallProbe, "ranking", lambda probe, _: probe.heads)
-    scheme = describe(patch(induction.model(), factor=factor))
-    assert (scheme.retrieval_heads, scheme.far_temperature) == ("all", power)
+def test_a_narrow_range_is_the_same_in_every_band():
+    scheme = with_heads([(1, 0)], USUAL, factor=8)
+    assert (scheme.band_far_distances, groups_of(scheme)) == (None, (7, 15, 31))
 
 
-def test_a_prompt_of_two_windows_is_read_alike_under_any_target(monkeypatch):
+@pytest.mark.parametrize("factor", [2, 4, 16])
+def test_without_bands_all_queries_have_one_group_size_and_a_temperature(factor):
+    scheme = with_heads("all", WIDE, bands=False, factor=factor)
+    assert (scheme.band_far_distances, groups_of(scheme)) == (None, (2 * factor,))
+    assert (scheme.far_temperature, scheme.far_penalty) == (2, 0.1)
+
+
+@pytest.mark.parametrize("factor", [2, 16])
+def test_a_prompt_of_two_windows_is_read_as_by_the_papers_self_extend(factor, monkeypatch):
     monkeypatch.setattr(recall.RecallProbe, "loss", lambda _, x: 3 if x.retrieval_heads else 50)
     monkeypatch.setattr(recall.RecallProbe, "loss_in_window", lambda _: 3)
+    # The second window repeats the first, so far keys decide the logits.
     order = torch.randperm(induction.VOCABULARY, generator=torch.Generator().manual_seed(0))
     ids = order[None, :WINDOW].repeat(1, 2)
-    short, long = (patch(induction.model(), factor=factor) for factor in (2, 16))
-    assert describe(short).retrieval_heads == "all" != describe(long).retrieval_heads
-    assert gap(logits(long, ids), logits(short, ids)) < 1e-3
+    paper = patch(induction.model(), "self-extend", factor=2, neighbors=WINDOW // 4, group_size=4)
+    model = patch(induction.model(), factor=factor)
+    assert (describe(model).retrieval_heads == "all") == (factor == 2)
+    assert gap(logits(model, ids), logits(paper, ids)) < 1e-3
     # Heads that the user names are the only ones that see far keys.
-    assert describe(patch(long, factor=16, retrieval_heads=[(1, 0)])).streaming_start is None
+    assert describe(patch(model, factor=factor, retrieval_heads=[(1, 0)])).streaming_start is None
 
 
 @pytest.mark.parametrize(
@@ -289,7 +308,7 @@ def test_the_real_model_finds_a_key_past_its_window_with_a_few_of_its_heads():
     model = Placement.choose().load(name)
     scheme = describe(patch(model, max_length="32k"))
     assert len(scheme.retrieval_heads) < 90 / 3
-    assert (scheme.neighbors, scheme.band_group_sizes) == (512, (3, 6, 16))
+    assert (scheme.neighbors, scheme.band_group_sizes) == (512, (4, 6, 16))
     tokenizer = AutoTokenizer.from_pretrained(name)
     diary = " ".join(f"On day {day} we sailed on, and the sea was calm." for day in range(1, 170))
     prompt = f"{diary[:900]} The code of the safe is 48213.{diary[900:]}\nThe code of the safe is"

@@ -50,7 +50,7 @@ def test_another_text_or_scheme_is_refused(carry_over, changes):
     [
         ({"tokens": "b", "has_replies": True}, "other tokens"),
         ({"original_length": 16}, "window"),
-        ({"band_group_sizes": [4], "band_far_distances": [1, 1], "group_size": 8}, "group size"),
+        ({"band_group_sizes": [4]}, "group size"),
     ],
 )
 def test_what_this_release_works_out_differently_starts_again(carry_over, changes, why):

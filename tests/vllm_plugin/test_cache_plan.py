@@ -33,7 +33,13 @@ def seen_keys(group, position):
 
 @pytest.mark.parametrize(
     ("method", "family"),
-    [("banded", "llama"), ("sparse", "gemma2"), ("dca", "llama"), ("dynamic-yarn", "gemma2")],
+    [
+        ("sparse", "llama"),
+        ("banded", "llama"),
+        ("sparse", "gemma2"),
+        ("dca", "llama"),
+        ("dynamic-yarn", "gemma2"),
+    ],
 )
 def test_a_block_is_unneeded_just_when_no_later_query_sees_it(method, family):
     for spec in specs_of(method, family).values():

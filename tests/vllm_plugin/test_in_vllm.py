@@ -48,7 +48,8 @@ SHAPE = {
 }
 # The layers differ in their retrieval heads, and so do the two halves that two ranks get.
 RETRIEVAL_HEADS = [(1, 1), (2, 0), (2, 1), (2, 3)]
-AUTO = {"method": "auto", "retrieval_heads": RETRIEVAL_HEADS, "streaming_start": 2 * WINDOW}
+SHORT_BANDS = {"streaming_start": 2 * WINDOW, "band_far_distances": [WINDOW // 4, 1]}
+AUTO = {"method": "auto", "retrieval_heads": RETRIEVAL_HEADS, **SHORT_BANDS}
 ENGINE = {
     "dtype": "float32",
     "enforce_eager": not torch.cuda.is_available(),
@@ -234,6 +235,10 @@ def test_the_cache_is_never_larger_than_stocks(tmp_path, heads, share):
     stock = {length: -(-length // BLOCK) * BLOCK * bytes_per_token for length in held}
     assert max(held[length] / stock[length] for length in held) == pytest.approx(1, abs=0.01)
     assert held[TARGET - 8] <= 1.01 * share * stock[TARGET - 8]
+
+
+def test_streaming_heads_from_the_window_on(tmp_path):
+    assert_runs_like_load(saved(tmp_path, method="auto", retrieval_heads=RETRIEVAL_HEADS))
 
 
 @pytest.mark.parametrize("method", ["self-extend", "rerope", "dca", "dynamic-ntk", "dynamic-yarn"])

@@ -104,7 +104,12 @@ def assert_like_the_patched_model(method, family, heads_per_cache, calls):
 
 @pytest.mark.parametrize(
     ("method", "family", "heads_per_cache"),
-    [("banded", "llama", 2), ("sparse", "gemma2", 1), ("dynamic-yarn", "phi3", 1)],
+    [
+        ("sparse", "llama", 2),
+        ("banded", "llama", 2),
+        ("sparse", "gemma2", 1),
+        ("dynamic-yarn", "phi3", 1),
+    ],
 )
 def test_chunks_and_steps_of_mixed_lengths(method, family, heads_per_cache):
     rng = random.Random(0)
