@@ -19,10 +19,8 @@ import reach
 import torch
 
 import hf_posenc
-from hf_posenc.data import text
 from hf_posenc.evaluation.tasks.filler import Filler
 from hf_posenc.evaluation.tasks.item import made_up_words
-from hf_posenc.evaluation.tasks.retrieval import Passkey
 from hf_posenc.forward.prefix_cache import PrefixCache
 from hf_posenc.lengths import parse_length
 from hf_posenc.patching.api import window_of
@@ -41,11 +39,8 @@ def documents(filler: Filler, length: int, near: int, count: int, encode) -> lis
     found = []
     for number, end in enumerate(filler.endings(length, count, 0.5)):
         rng = random.Random(number)
-        names, facts = made_up_words(rng), []
-        for value in rng.sample(range(10_000, 100_000), FACTS):
-            subject = f"lucky number of the ship {next(names).title()}"
-            question = f"\n\nWhat is the {subject}? The {subject} is"
-            facts.append(("look-alike", f" The {subject} is {value}.", question, value))
+        names, values = made_up_words(rng), rng.sample(range(10_000, 100_000), FACTS)
+        facts = [reach.look_alike(next(names).title(), value) for value in values]
         far, _ = reach.document(filler, end - near, length - reach.ROOM - near, facts, encode)
         asked = [(encode(question), encode(f" {value}")) for _, _, question, value in facts]
         found.append((far + filler.ids[end - near : end].tolist(), asked))
@@ -80,8 +75,7 @@ def main() -> None:
 
     placement = Placement.choose(dtype=args.dtype)
     model, tokenizer = placement.load(args.model), load_tokenizer(args.model)
-    texts = list(text.documents(args.text)) if args.text else [f"{Passkey.usual_noise} " * 4000]
-    filler = Filler.of(texts, tokenizer)
+    filler = reach.filler_of(args.text, tokenizer)
 
     def encode(words: str) -> list[int]:
         return tokenizer.encode(words, add_special_tokens=False)

@@ -39,25 +39,27 @@ UNLIKE += ["height of the mountain", "size of the army", "order number", "final 
 UNLIKE += ["depth of the sea"]
 
 
+def look_alike(ship: str, number: int) -> tuple[str, str, str, int]:
+    """Return the kind, the statement, the question and the answer of a look-alike fact."""
+    subject = f"lucky number of the ship {ship}"
+    question = f"\n\nWhat is the {subject}? The {subject} is"
+    return "look-alike", f" The {subject} is {number}.", question, number
+
+
+def filler_of(folder: str | None, tokenizer) -> Filler:
+    """Return the filler of the texts in a folder, or with none, that of the passkey test."""
+    texts = list(text.documents(folder)) if folder else [f"{Passkey.usual_noise} " * 4000]
+    return Filler.of(texts, tokenizer)
+
+
 def facts_of(rng: random.Random) -> list[tuple[str, str, str, int]]:
     """Return the kind, the statement, the question and the answer of each fact, by depth."""
     found, words = [], made_up_words(rng)
     for thing in rng.sample(UNLIKE, len(UNLIKE)):
         ship, (key, number) = next(words).title(), rng.sample(range(10_000, 100_000), 2)
-        subject = f"lucky number of the ship {ship}"
         stated = f" The {thing} is {key}. Remember it. {key} is the {thing}."
-        found += rng.sample(
-            [
-                ("unlike", stated, f"\n\nWhich number is the {thing}? The {thing} is", key),
-                (
-                    "look-alike",
-                    f" The {subject} is {number}.",
-                    f"\n\nWhat is the {subject}? The {subject} is",
-                    number,
-                ),
-            ],
-            2,
-        )
+        unlike = ("unlike", stated, f"\n\nWhich number is the {thing}? The {thing} is", key)
+        found += rng.sample([unlike, look_alike(ship, number)], 2)
     return found
 
 
@@ -165,8 +167,8 @@ def main() -> None:
         Placement.choose(dtype=args.dtype).load(args.model),
         load_tokenizer(args.model),
     )
-    texts = {"text": list(text.documents(args.text)), "passkey": [f"{Passkey.usual_noise} " * 4000]}
-    fillers = {kind: Filler.of(texts[kind], tokenizer) for kind in args.fillers.split(",")}
+    folders = {"text": args.text, "passkey": None}
+    fillers = {kind: filler_of(folders[kind], tokenizer) for kind in args.fillers.split(",")}
     path = args.out / f"reach-{Path(args.model).name.lower()}.json"
     results = checks.json_object(path) if path.exists() else {"format_version": 1, "lengths": {}}
     results |= {"model": args.model, "window": window_of(stock), "dtype": dtype_name(stock.dtype)}
