@@ -8,21 +8,21 @@ original_length: 32k
 data:
   min_length: 4k
   recall: 1
-  look_alikes: 640
+  look_alikes: 100
 batches:
-  kind: tails
-  tails: 40
-  tail_length: 256
+  kind: pose
+  length: 4k
 weights:
   kind: lora
   rank: 16
   alpha: 32
-  targets: [q_proj, k_proj, v_proj, o_proj]
+distillation: 1
 trainer:
-  max_steps: 2000
-  learning_rate: 1.0e-4
+  max_steps: 1000
+  learning_rate: 2.0e-4
   warmup_steps: 20
   save_steps: 200
+  gradient_checkpointing: true
   bf16: true
 eval:
   tasks: perplexity,multi-key:distractors=29,reasoning

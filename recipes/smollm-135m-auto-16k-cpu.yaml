@@ -6,22 +6,21 @@ method: auto
 max_length: 16k
 data:
   recall: 1
-  look_alikes: 160
+  look_alikes: 20
 batches:
-  kind: tails
-  tails: 30
-  tail_length: 256
+  kind: pose
+  length: 704
 weights:
   kind: lora
   rank: 16
   alpha: 32
-  targets: [q_proj, k_proj, v_proj, o_proj]
+distillation: 1
 trainer:
-  max_steps: 300
-  learning_rate: 6.0e-4
+  max_steps: 160
+  learning_rate: 1.5e-3
   warmup_steps: 6
-  save_steps: 30
+  save_steps: 40
 eval:
-  tasks: perplexity,multi-key:distractors=29
-  depths: 0.5
-  trials: 1
+  tasks: perplexity,multi-key:distractors=19
+  depths: [0.1, 0.5]
+  trials: 2

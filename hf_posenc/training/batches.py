@@ -14,7 +14,8 @@ from hf_posenc.errors import InputError
 from hf_posenc.forward.loss import UNSCORED
 from hf_posenc.training.corpus import Corpus
 from hf_posenc.training.documents import Tokens
-from hf_posenc.training.look_alikes import with_look_alikes
+from hf_posenc.training.facts import look_alike_facts
+from hf_posenc.training.look_alikes import LookAlikes, with_look_alikes
 from hf_posenc.training.recall import looped, with_recall
 from hf_posenc.training.recipe import Recipe
 from hf_posenc.training.summary import DataSummary, Span
@@ -34,6 +35,10 @@ _LATE_POWER = 0.4
 """With questions and facts spread evenly, only 3% would span three quarters of the length."""
 _QUESTION_SHARE = 0.6
 """The share of a tail that questions on look-alikes may take. The rest stays ordinary text."""
+_POSE_QUESTION_SHARE = 1 / 3
+"""The share of a sequence under PoSE that questions on look-alikes may take, at its end."""
+_SHORTER_SHARE = 0.3
+"""The share of such sequences that span less than the target, so that every band is trained."""
 
 
 def plain_example(sequence: Tokens, answers: Iterable[slice] = ()) -> Example:
@@ -53,6 +58,18 @@ def skipped_positions(length: int, target: int, rng: random.Random) -> Tensor:
     return positions
 
 
+def spread_positions(length: int, facts: list[slice], span: int, rng: random.Random) -> Tensor:
+    """PoSE with a jump before each fact and one after the last, as if long text stood between."""
+    # A jump falls halfway between two facts, so that each has a little text before it.
+    stops = [1, *(fact.stop for fact in facts)]
+    cuts = [(stop + fact.start) // 2 for stop, fact in zip(stops, facts, strict=False)]
+    skips = sorted(rng.randint(0, span - length) for _ in cuts)
+    skipped = torch.zeros(length, dtype=torch.long)
+    for cut, skip in zip([*cuts, stops[-1]], [*skips, span - length], strict=True):
+        skipped[cut:] = skip
+    return torch.arange(length) + skipped
+
+
 def tail_ends(sequence: Tokens, count: int, rng: random.Random, power: float = 1) -> list[int]:
     """Return ends that are spread over the scored tokens, the last at the very end.
 
@@ -63,6 +80,11 @@ def tail_ends(sequence: Tokens, count: int, rng: random.Random, power: float = 1
     phase = rng.random()
     quantiles = [((n + phase) / count) ** power for n in range(count - 1)]
     return [possible[int(quantile * len(possible))] for quantile in quantiles] + possible[-1:]
+
+
+def _filler(sequence: Tokens, rng: random.Random) -> Tokens:
+    """Return the text over which recall examples are written."""
+    return looped(sequence, rng) if rng.random() < _LOOPED_SHARE else sequence
 
 
 class Examples(torch.utils.data.Dataset[Example]):
@@ -134,20 +156,22 @@ class Examples(torch.utils.data.Dataset[Example]):
         recall = rng.random() < recipe.data.recall and sequence.scored[1:].all()
         count = self.tails if kind == "tails" else _RECALL_POSITIONS
         ends = tail_ends(sequence, count, rng, _LATE_POWER if recall else 1)
-        encode = self.corpus.prompter.encode
         answers: list[slice] = []
-        if recall and rng.random() < _LOOPED_SHARE:
-            sequence = looped(sequence, rng)
+        facts: list[slice] = []
         if recall and recipe.data.look_alikes:
-            # In a short sequence the questions must leave room for the facts.
-            room = min(int(_QUESTION_SHARE * recipe.batches.tail_length), len(sequence) // count)
-            sequence, answers = with_look_alikes(
-                sequence, ends, encode, rng, facts=recipe.data.look_alikes, room=room
-            )
+            sequence, facts, answers = self._with_look_alikes(sequence, ends, rng)
         elif recall:
-            sequence, answers = with_recall(sequence, ends, encode, rng, extremes=True)
+            encode = self.corpus.prompter.encode
+            filler = _filler(sequence, rng)
+            sequence, answers = with_recall(filler, ends, encode, rng, extremes=True)
         whole = plain_example(sequence, answers)
-        if kind == "pose":
+        if kind == "pose" and facts:
+            span = self._target
+            # The first sequence spans the target, so that a run of one step passes the window too.
+            if rng.random() < _SHORTER_SHARE and number > 0:
+                span = round(len(sequence) * (span / len(sequence)) ** rng.random())
+            whole["position_ids"] = spread_positions(len(sequence), facts, span, rng)
+        elif kind == "pose":
             whole["position_ids"] = skipped_positions(len(sequence), self._target, rng)
         if kind != "tails":
             yield whole
@@ -161,6 +185,21 @@ class Examples(torch.utils.data.Dataset[Example]):
                 "distilled": whole["distilled"][tail],
                 "tail": torch.tensor([index]),
             }
+
+    def _with_look_alikes(
+        self, sequence: Tokens, ends: list[int], rng: random.Random
+    ) -> LookAlikes:
+        batches, prompter = self._recipe.batches, self.corpus.prompter
+        if batches.kind == "pose":
+            # The questions come last, so that the jumps can put every fact far from them.
+            ends, room = [len(sequence)], int(_POSE_QUESTION_SHARE * len(sequence))
+        else:
+            # In a short sequence the questions must leave room for the facts.
+            room = min(int(_QUESTION_SHARE * batches.tail_length), len(sequence) // len(ends))
+        text = prompter.tokenizer.decode(sequence.ids, skip_special_tokens=True)
+        facts = look_alike_facts(self._recipe.data.look_alikes, text, rng)
+        filler = _filler(sequence, rng)
+        return with_look_alikes(filler, facts, ends, prompter.encode, rng, room=room)
 
     def first(self) -> list[Span]:
         """Return the first sequence as the model sees it, in scored and unscored spans of text."""

@@ -83,9 +83,6 @@ def estimate(
     # These are the tokens that one device runs with gradients at a time.
     tokens = min(recipe.batches.tail_length, length) if tails else batch * length
     tokens //= parallelism.cp_size
-    if tails and recipe.data.look_alikes:
-        # The facts that are read again are about as many tokens as the tail, or half more.
-        tokens = min(5 * tokens // 2, length)
     # Under autocast, fp32 weights leave the residual stream in fp32.
     residual = shape.hidden * (_FP32 if recipe.weights.kind == "full" else size)
     saved = tokens * _saved_per_token(layer, shape, size, recipe)

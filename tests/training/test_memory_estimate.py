@@ -46,11 +46,13 @@ def test_a_gpu_recipe_fits_the_hardware_that_it_names(name, tmp_path):
     CONFIGS[read_recipe(name).model].save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     changes = {"model": tmp_path, "eval": None, "trainer.max_steps": 1}
-    # With one tail, and the sequences in their order, the one step reaches the target.
-    late = {"batches.tails": 1, "trainer.train_sampling_strategy": "sequential"}
+    # With the sequences in their order, the one step takes a whole one.
+    late = {"trainer.train_sampling_strategy": "sequential"}
     (text := tmp_path / "text.txt").write_text("\n".join(map(str, range(50_000))))
     summary = hf_posenc.train(name, changes | late, text=text, dry_run=True, hardware="H100")
-    assert summary["data"]["longest"] == 2 ** (17 if "8gpu" in name or "auto" in name else 15)
+    assert summary["data"]["longest"] == 2 ** (
+        17 if "8gpu" in name else 12 if "auto" in name else 15
+    )
     assert summary["hardware"]["fits"]
     count, gigabytes = re.search(
         r"fits (\w+) GPUs? of (\d+) GB", shipped()[name].read_text()

@@ -15,7 +15,7 @@ from gpu_training import byte_tokenizer
 import hf_posenc
 from hf_posenc.data import text
 from hf_posenc.evaluation.tasks import catalog, retrieval
-from hf_posenc.training import corpus, look_alikes, plan, recall
+from hf_posenc.training import corpus, facts, plan, recall
 from hf_posenc.training.batches import Examples, collate
 from hf_posenc.training.documents import Tokens
 from hf_posenc.training.recipe_file import as_yaml, read_recipe, shipped
@@ -219,14 +219,14 @@ def test_training_shares_no_wording_or_text_with_evaluation():
     items = [item for task in tasks for n in range(30) for item in task.items(random.Random(n))]
     asked = " ".join(" ".join([*i.facts, i.question, i.prefix, i.instruction]) for i in items)
     taught = " ".join(form for forms in recall.FORMS for form in forms)
-    for wording in look_alikes.STATEMENTS + look_alikes.QUESTIONS:
-        for noun, attribute in zip(look_alikes.NOUNS, itertools.cycle(look_alikes.ATTRIBUTES)):
+    for wording in facts.STATEMENTS + facts.QUESTIONS:
+        for noun, attribute in zip(facts.NOUNS, itertools.cycle(facts.ATTRIBUTES)):
             taught += " x " + wording.format(noun=noun, attribute=attribute, name="x", value="x")
     # RULER's needle and question, and the facts of the benchmark of reach.
     asked += " One of the special magic numbers for key is: What is the special magic number for"
     asked += (ROOT / "benchmarks" / "reach.py").read_text().split("UNLIKE =")[1].split("]\n\n")[0]
     assert not pairs(asked + retrieval.Passkey.noise) & pairs(taught)
-    subjects = {*look_alikes.NOUNS, *look_alikes.ATTRIBUTES, *map(str.lower, look_alikes.NAMES)}
+    subjects = {*facts.NOUNS, *facts.ATTRIBUTES, *map(str.lower, facts.NAMES)}
     assert not subjects & set(re.findall("[a-z]+", asked.lower()))
     trained = TOKENIZER.decode(examples().corpus.order[0].ids)
     assert trained in text.built_in(training=True)[0]
