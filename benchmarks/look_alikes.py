@@ -12,6 +12,7 @@ Each document holds 20 facts of one wording. Each is asked for alone, after one 
 """
 
 import argparse
+import itertools
 import random
 import statistics
 
@@ -47,6 +48,17 @@ def documents(filler: Filler, length: int, near: int, count: int, encode) -> lis
     return found
 
 
+def dense_filler(length: int, count: int, tokenizer) -> Filler:
+    """Return a filler of nothing but look-alikes, for documents of ``length`` tokens.
+
+    Its ships' names are the made-up words backwards, so that no question fits them.
+    """
+    rng = random.Random(0)
+    names = itertools.islice(made_up_words(rng), length * count // 10)
+    facts = (reach.look_alike(name[::-1].title(), rng.randrange(10_000, 100_000)) for name in names)
+    return Filler.of(["".join(statement for _, statement, _, _ in facts)], tokenizer)
+
+
 def answers(model, ids: list[int], asked: list[tuple]) -> list[tuple[bool, float]]:
     """Return for each question whether greedy decoding writes its answer, and the answer's loss."""
     cache, found = PrefixCache(model), []
@@ -63,7 +75,9 @@ def answers(model, ids: list[int], asked: list[tuple]) -> list[tuple[bool, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", help="by default, the usual filler of the passkey test")
+    fillers = parser.add_mutually_exclusive_group()
+    fillers.add_argument("--text", help="by default, the usual filler of the passkey test")
+    fillers.add_argument("--dense", action="store_true", help="fill with more look-alikes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--window", type=parse_length, default=1024)
     parser.add_argument("--length", type=parse_length, default=2048)
@@ -75,7 +89,10 @@ def main() -> None:
 
     placement = Placement.choose(dtype=args.dtype)
     model, tokenizer = placement.load(args.model), load_tokenizer(args.model)
-    filler = reach.filler_of(args.text, tokenizer)
+    if args.dense:
+        filler = dense_filler(args.length, args.documents, tokenizer)
+    else:
+        filler = reach.filler_of(args.text, tokenizer)
 
     def encode(words: str) -> list[int]:
         return tokenizer.encode(words, add_special_tokens=False)
