@@ -204,9 +204,12 @@ def test_prefix_caching(folder):
     assert errors(answers + reusing + together, folder).max() < TOLERANCE
 
 
-def test_preemption_in_a_pool_that_stock_would_not_fit_in(folder):
+@pytest.mark.parametrize(("bands", "blocks"), [({}, 56), (SHORT_BANDS, 64)])
+def test_preemption_in_a_pool_that_stock_would_not_fit_in(tmp_path, bands, blocks):
     # Stock needs 96 such blocks, of a third of all heads, for one sequence of the target length.
-    with engine(folder, num_gpu_blocks_override=56) as llm:
+    # With a later streaming_start, each of two caches holds one more window: 4 blocks.
+    folder = saved(tmp_path, method="auto", retrieval_heads=RETRIEVAL_HEADS, **bands)
+    with engine(folder, num_gpu_blocks_override=blocks) as llm:
         assert len(scheduler_of(llm).kv_cache_config.kv_cache_groups) == 3
         answers = generate(llm, prompts(40, 50, 90, 100), new_tokens=150, score_prompts=False)
         answers += generate(llm, prompts(TARGET - 6))
